@@ -1,0 +1,1 @@
+"""Attacks: the catalogue that users name, and the mixture that calibration trains on."""

@@ -1,0 +1,94 @@
+"""Run a named attack over data, and keep what still fools the model as it would arrive."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from calibrate.attacks.catalogue import attack_named
+from calibrate.attacks.target import Target
+from calibrate.data.dataset import Dataset
+from calibrate.examples import attackable
+from calibrate.intake import take_in
+from calibrate.progress import Progress
+from guard.backend import concatenate
+from guard.errors import OptionError
+from guard.inputs import split_inputs
+from guard.storage import PathLike, replacing
+
+_BATCH = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Attacked:
+    """The attacks that turned a right answer into a wrong one."""
+
+    x: Any
+    """As the model takes them."""
+    y: np.ndarray
+    """Their right classes."""
+    source: np.ndarray
+    """The row of the data that each came from."""
+    linf: np.ndarray
+    l2: np.ndarray
+    """The size of each change, in unit space."""
+    tried: int
+    input_names: list[str] | None = None
+
+    def save(self, path: PathLike) -> None:
+        """An .npz that every command reads as data."""
+        named = dict(zip(self.input_names or ["x"], split_inputs(self.x, self.input_names), strict=True))
+        with replacing(path) as file:
+            np.savez(file, **named, y=self.y, source=self.source)
+
+    def summary(self) -> dict[str, Any]:
+        sizes = {name: float(np.median(getattr(self, name))) if len(self.y) else None for name in ("linf", "l2")}
+        return {"tried": self.tried, "successful": len(self.y), **sizes}
+
+
+def attack(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    attack: str = "pgd",
+    *,
+    pixels: str | None = None,
+    limit: int | None = None,
+    output: str | None = None,
+    seed: int = 0,
+    verbose: bool = True,
+) -> Attacked:
+    """Attack the inputs that the model gets right, or `limit` of them chosen at random. Images stay 8-bit."""
+    attack_named(attack)
+    progress, rng = Progress(verbose), np.random.default_rng(seed)
+    subject, data, _ = take_in(model, x, y, progress, pixels=pixels, output=output)
+    rows = at_most(np.arange(len(data)), limit, rng)
+    pieces = list(run_attack(Target(subject), data, rows, attack, rng, progress))
+    flat, labels, source, linf, l2 = concatenate([[it.x, it.y, it.source, it.linf, it.l2] for it in pieces])
+    tried = sum(piece.tried for piece in pieces)
+    return Attacked(subject.inputs.pack(flat), labels, source, linf, l2, tried, subject.inputs.keys)
+
+
+def at_most(rows: np.ndarray, limit: int | None, rng: np.random.Generator) -> np.ndarray:
+    if limit is not None and limit < 1:
+        raise OptionError(f"limit must be at least 1. Received: {limit}.")
+    return rows if limit is None or limit >= len(rows) else np.sort(rng.choice(rows, limit, replace=False))
+
+
+def run_attack(
+    target: Target, data: Dataset, rows: np.ndarray, spec: str, rng: np.random.Generator, progress: Progress
+) -> Iterator[Attacked]:
+    """A batch at a time, each `x` a flat list of model inputs."""
+    perturb = attack_named(spec, target.field.kind)
+    for chunk in progress.over(data.chunks(rows, _BATCH), f"Attacking with {spec}"):
+        origins, sources = attackable(target, data, chunk)
+        delivered = target.delivered(origins, perturb(target, origins, rng) if len(origins) else origins.unit)
+        fooled = target.fooled(origins, delivered)
+        change = np.abs(target.field.to_unit(delivered[data.inputs.primary]) - origins.unit)[fooled]
+        axes = tuple(range(1, change.ndim))
+        sizes = change.max(axes), np.sqrt((change**2).sum(axes))
+        yield Attacked(
+            [part[fooled] for part in delivered], origins.labels[fooled], sources[fooled], *sizes, len(origins)
+        )

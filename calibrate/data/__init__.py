@@ -1,0 +1,1 @@
+"""From files, arrays and streams to batches of model inputs."""

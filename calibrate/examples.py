@@ -1,0 +1,99 @@
+"""The training examples that every detector's head learns from, made a batch at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle
+
+import numpy as np
+
+from calibrate.attacks.mixture import Mixture
+from calibrate.attacks.target import Origins, Target
+from calibrate.data.dataset import Dataset
+from calibrate.progress import Progress
+from guard.backend import concatenate
+from guard.detectors.base import Pilot
+from guard.errors import DataError
+from guard.parts.harmless import changed_at_random
+
+CLEAN, HARMLESS = "clean", "harmless"
+_ATTACK_BATCH = 32
+_ATTACKS_WANTED = 3000
+_MOST_PILOT_ROWS, _MOST_PILOT_VALUES = 640, 2**25
+_PILOT_PLAN = ("iterated", "minimal", "iterated", "one-step", "iterated", "smooth", "iterated", "minimal")
+
+
+@dataclass(frozen=True)
+class Examples:
+    batch: list[np.ndarray]
+    kind: str
+    """`CLEAN`, `HARMLESS`, or a family of attacks."""
+
+
+class Workshop:
+    """Makes examples from the rows of one data set."""
+
+    def __init__(
+        self, target: Target, data: Dataset, reference: np.ndarray, rng: np.random.Generator, progress: Progress
+    ) -> None:
+        self._target, self._data, self._reference, self._rng, self._progress = target, data, reference, rng, progress
+
+    def origins(self, rows: np.ndarray) -> Origins:
+        return attackable(self._target, self._data, rows)[0]
+
+    @cached_property
+    def _mixture(self) -> Mixture:
+        origins = self.origins(self._reference[: 2 * _ATTACK_BATCH])
+        if not len(origins):
+            raise DataError("The model gets none of the sampled inputs right, so there is nothing to attack.")
+        return Mixture(self._target, origins, self._rng)
+
+    @cached_property
+    def pilot(self) -> Pilot:
+        """Attacks on reference inputs, of the kinds that are hardest to tell from clean ones."""
+        families = [name for name in _PILOT_PLAN if name in self._mixture.families] or list(self._mixture.families)
+        row_size = sum(part[0].size for part in self._data.parts)
+        rows = self._reference[: int(np.clip(_MOST_PILOT_VALUES // row_size, 64, _MOST_PILOT_ROWS))]
+        pairs = []
+        chunks = self._data.chunks(rows, min(_ATTACK_BATCH, math.ceil(len(rows) / len(families))))
+        for chunk, family in zip(self._progress.over(chunks, "First attacks"), cycle(families)):
+            origins = self.origins(chunk)
+            for unit in self._mixture.attack(family, origins) if len(origins) else ():
+                delivered = self._target.delivered(origins, unit)
+                pairs.append([origins.batch, delivered, self._target.fooled(origins, delivered)])
+        return Pilot(*concatenate(pairs))
+
+    def examples(self, rows: np.ndarray) -> Iterator[Examples]:
+        """Harmlessly changed copies and attacks. Attacks get the same changes, or JPEG would come to mean safe."""
+        images = self._target.field.kind == "image"
+        rounds = int(np.clip(round(_ATTACKS_WANTED / len(rows)), 1, 3))
+        # Smaller batches when rows are few, so that every family gets a turn.
+        size = int(np.clip(rounds * len(rows) // 40, 8, _ATTACK_BATCH if images else 4 * _ATTACK_BATCH))
+        chunks = [chunk for _ in range(rounds) for chunk in self._data.chunks(self._rng.permutation(rows), size)]
+        plan = list(zip(chunks, self._mixture.schedule(len(chunks)), strict=True))
+        for chunk, family in self._progress.over(plan, "Attacking and learning"):
+            origins = self.origins(chunk)
+            if not len(origins):
+                continue
+            if images:
+                yield Examples(self._kept(origins, changed_at_random(origins.unit, self._rng), fooling=False), HARMLESS)
+            for unit in self._mixture.attack(family, origins):
+                yield Examples(self._kept(origins, unit, fooling=True), family)
+                if images:
+                    some = self._rng.permutation(len(origins))[: math.ceil(0.4 * len(origins))]
+                    changed = changed_at_random(self._target.rounded(origins[some], unit[some]), self._rng)
+                    yield Examples(self._kept(origins[some], changed, fooling=True), family)
+
+    def _kept(self, origins: Origins, unit: np.ndarray, *, fooling: bool) -> list[np.ndarray]:
+        delivered = self._target.delivered(origins, unit)
+        wanted = self._target.fooled(origins, delivered) == fooling
+        return [part[wanted] for part in delivered]
+
+
+def attackable(target: Target, data: Dataset, rows: np.ndarray) -> tuple[Origins, np.ndarray]:
+    """Of those rows, the ones that the model gets right, and their numbers. With no labels, its answers count as right."""
+    batch = data.valid(rows)
+    predicted = target.subject.logits(batch).argmax(axis=1)
+    right = np.ones(len(rows), bool) if data.labels is None else predicted == data.labels[rows]
+    return target.origins(batch, predicted)[right], rows[right]

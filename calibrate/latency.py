@@ -1,0 +1,52 @@
+"""What a guard costs, against the fastest compiled form of the bare model."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from guard.backend import bare_forms
+from guard.run import apply_model
+from guard.wrapper import Guard
+
+
+def mean_seconds(
+    calls: Mapping[str, Callable[[Any], Any]], batches: Sequence[Any], rounds: int = 1
+) -> dict[str, float]:
+    """Each call's mean time for a batch. They take turns, so that a busy spell slows all alike."""
+    totals = dict.fromkeys(calls, 0.0)
+    for call in calls.values():
+        call(batches[0])
+    for _ in range(rounds):
+        # Short runs, not single calls: a server keeps one set of weights in the processor's cache, not several.
+        for start in range(0, len(batches), 16):
+            for name, call in calls.items():
+                started = time.perf_counter()
+                for batch in batches[start : start + 16]:
+                    call(batch)
+                totals[name] += time.perf_counter() - started
+    return {name: total / rounds / len(batches) for name, total in totals.items()}
+
+
+def measure_cost(guard: Guard, x: Any, batch_size: int, rounds: int = 1) -> dict[str, float]:
+    """The mean time of `guard.check` over batches of x. A median would hide the second look."""
+    inputs = guard.calibration.inputs
+    flat = [field.admit(part)[0] for field, part in zip(inputs.fields, inputs.flatten(x), strict=True)]
+    starts = range(0, len(flat[0]) - batch_size + 1, batch_size)
+    batches = [inputs.pack([part[at : at + batch_size] for part in flat]) for at in starts]
+    calls: dict[str, Callable[[Any], Any]] = {"guard": guard.warmup(batch_size).check}
+    for index, form in enumerate(bare_forms(lambda batch: apply_model(guard.model, batch))):
+        with suppress(Exception):  # XLA cannot compile every model.
+            form(batches[0])
+            calls[str(index)] = form
+    seconds = mean_seconds(calls, batches, rounds)
+    guarded, bare = seconds.pop("guard"), float(np.min([*seconds.values(), np.inf]))
+    return {
+        "batch": batch_size,
+        "inputs": len(batches) * batch_size,
+        "bare_ms": 1e3 * bare,
+        "guarded_ms": 1e3 * guarded,
+        "ratio": guarded / bare,
+    }

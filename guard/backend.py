@@ -1,0 +1,208 @@
+"""Compilation and gradients: the only code that depends on the Keras backend."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from guard.errors import ModelError
+
+Tensor = Any
+Arrays = list[np.ndarray]
+Pure = Callable[[list[Tensor], list[Tensor]], Any]
+"""From weights and batched tensors to a structure of batched tensors."""
+
+NAME: str = keras.backend.backend()
+_MOST_SHAPES = 8  # Compiled forms kept for a model that takes images of any size.
+_MOST_EMBEDDED_BYTES = 2**29  # A TensorFlow graph cannot exceed 2 GB.
+
+
+def chunk_rows(arrays: Sequence[np.ndarray]) -> int:
+    """Rows to run at once: enough to hide the call's overhead, few enough to bound memory."""
+    row_size = max(1, sum(int(np.prod(array.shape[1:])) for array in arrays))
+    return int(np.clip(2 ** (18 - np.ceil(np.log2(row_size))), 32, 1024))
+
+
+def buckets(largest: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, ...: padding to the next one wastes less than a third."""
+    return sorted({size for power in range(11) for size in (2**power, 3 * 2**power) if size <= largest})
+
+
+class Compiled:
+    """A pure function as a thread-safe call from arrays to arrays, for batches of any size.
+
+    A plain TensorFlow graph is traced once and takes every batch size. XLA, and so JAX, compiles for each size:
+    there, batches are padded to a few bucket sizes.
+    """
+
+    def __init__(self, function: Pure, weights: Sequence[np.ndarray], *, xla: bool = False) -> None:
+        self.pads = NAME == "jax" or (xla and NAME == "tensorflow")
+        self._lock = threading.Lock()
+        compilers = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}
+        if NAME not in compilers:
+            raise ModelError(f"The {NAME} backend is not supported. Set KERAS_BACKEND to tensorflow, jax or torch.")
+        self._for_signature = lru_cache(_MOST_SHAPES)(
+            lambda signature: (compilers[NAME](function, weights, signature, xla), _rows_for(signature))
+        )
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> Any:
+        with self._lock:
+            call, step = self._for_signature(tuple((array.shape[1:], array.dtype) for array in arrays))
+        count = len(arrays[0])
+        if 0 < count <= step and not self.pads:
+            return call(arrays)
+        chunks = [self._chunk(call, [a[at : at + step] for a in arrays]) for at in range(0, max(count, 1), step)]
+        return chunks[0] if len(chunks) == 1 else concatenate(chunks)
+
+    def _chunk(self, call: Callable[[Arrays], Any], arrays: Arrays) -> Any:
+        count = len(arrays[0])
+        size = next(size for size in _BUCKETS if size >= count) if self.pads else max(count, 1)
+        if size == count:
+            return call(arrays)
+        padded = [np.concatenate([a, np.zeros((size - count, *a.shape[1:]), a.dtype)]) for a in arrays]
+        return tree.map_structure(lambda result: result[:count], call(padded))
+
+
+_BUCKETS = buckets(1024)
+_Signature = tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+
+def _rows_for(signature: _Signature) -> int:
+    return chunk_rows([np.empty((0, *shape)) for shape, _ in signature])
+
+
+def concatenate(structures: Sequence[Any]) -> Any:
+    """Join like structures of arrays, row-wise."""
+    return tree.map_structure(lambda *parts: np.concatenate(parts), *structures)
+
+
+def _tensorflow(function: Pure, weights: Sequence[np.ndarray], signature: _Signature, xla: bool) -> Any:
+    import tensorflow as tf
+
+    # As graph constants, weights let TensorFlow fold normalisation and keep its reordered filters between calls.
+    embed = not xla and sum(weight.nbytes for weight in weights) <= _MOST_EMBEDDED_BYTES
+    held = weights if embed else [tf.constant(weight) for weight in weights]
+    layout = []
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        result = function([tf.convert_to_tensor(weight) for weight in held], list(tensors))
+        layout[:] = [tree.map_structure(lambda _: 0, result)]
+        return tree.flatten(result)
+
+    specs = [tf.TensorSpec((None, *shape), dtype) for shape, dtype in signature]
+    graph = tf.function(flat, jit_compile=xla, autograph=False).get_concrete_function(*specs)
+    if graph.variables:
+        raise ModelError(
+            f"The model reads {graph.variables[0].name!r} through a tf.function or a tf.Variable of its own, so the "
+            "guard cannot keep a snapshot of it. Remove the inner tf.function, and make weights with add_weight."
+        )
+    captured, (structure,) = graph.captured_inputs, layout
+
+    def call(arrays: Arrays) -> Any:
+        # The signature is already checked; the public call would check it again, at 0.2 ms a time.
+        results = [result.numpy() for result in graph._call_flat([tf.constant(a) for a in arrays], captured)]
+        return tree.pack_sequence_as(structure, results)
+
+    return call
+
+
+def _jax(function: Pure, weights: Sequence[np.ndarray], signature: _Signature, xla: bool) -> Any:
+    import jax
+
+    held, compiled = jax.device_put(list(weights)), jax.jit(function)
+    return lambda arrays: jax.tree.map(np.array, compiled(held, list(arrays)))
+
+
+def _torch(function: Pure, weights: Sequence[np.ndarray], signature: _Signature, xla: bool) -> Any:
+    import torch
+
+    held = [ops.convert_to_tensor(weight) for weight in weights]
+
+    def call(arrays: Arrays) -> Any:
+        with torch.no_grad():
+            return to_numpy(function(held, [ops.convert_to_tensor(np.array(array)) for array in arrays]))
+
+    return call
+
+
+def gradient(function: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Any]:
+    """For `function(x) -> (losses, extra)`: the gradient of the summed losses in x, and the extra."""
+
+    def total(x: Tensor) -> tuple[Tensor, Any]:
+        losses, extra = function(x)
+        return ops.sum(losses), extra
+
+    if NAME == "jax":
+        import jax
+
+        return jax.grad(total, has_aux=True)(x)
+    if NAME == "torch":
+        import torch
+
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            loss, extra = total(x)
+            found = torch.autograd.grad(loss, x, allow_unused=True)[0] if loss.requires_grad else None
+    else:
+        import tensorflow as tf
+
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(x)
+            loss, extra = total(x)
+        found = tape.gradient(loss, x)
+    return ops.zeros_like(x) if found is None else ops.convert_to_tensor(found), extra
+
+
+def bare_forms(forward: Callable[[Any], Any]) -> list[Callable[[Any], Any]]:
+    """The ways in which a user could compile an unguarded model. Cost is measured against the fastest."""
+    if NAME == "jax":
+        import jax
+
+        forms = [jax.jit(forward)]
+    elif NAME == "torch":
+        import torch
+
+        forms = [torch.no_grad()(forward)]
+    else:
+        import tensorflow as tf
+
+        forms = [tf.function(forward, jit_compile=xla) for xla in (False, True)]
+
+    def fetching(form: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return lambda x: [ops.convert_to_numpy(result) for result in tree.flatten(form(x))]
+
+    return [fetching(form) for form in forms]
+
+
+def traceable(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer's `call` in the form to run while tracing."""
+    # A call under @tf.function would hide its layers, and read the live weights in place of the snapshot.
+    call = getattr(call, "python_function", call)
+    if NAME != "tensorflow" or getattr(call, "__module__", "").startswith("keras."):
+        return call
+    import tensorflow as tf
+
+    # Users' layers may branch on tensors. Converting only them keeps tracing quick.
+    if tf.executing_eagerly():
+        return call
+    context = tf.__internal__.autograph.control_status_ctx()
+    return tf.__internal__.autograph.tf_convert(call, type(context)(type(context.status).ENABLED))
+
+
+def to_numpy(structure: Any) -> Any:
+    return tree.map_structure(ops.convert_to_numpy, structure)
+
+
+def to_tensors(state: Any) -> Any:
+    """A state with its arrays as tensors. Numbers, text and flags stay plain, to steer tracing."""
+    if isinstance(state, dict):
+        return {key: to_tensors(value) for key, value in state.items()}
+    if isinstance(state, list):
+        return [to_tensors(value) for value in state]
+    if isinstance(state, np.ndarray):
+        return ops.convert_to_tensor(state.astype(np.float32) if state.dtype.kind == "f" else state)
+    return state

@@ -1,0 +1,1 @@
+"""What detectors share. Each part has its fit, in NumPy and scikit-learn, beside its score, in `keras.ops`."""

@@ -1,0 +1,62 @@
+"""The default detector's head: a small network for attacks like those it saw, and an outlier score for the rest."""
+
+import numpy as np
+from keras import ops
+
+from guard.backend import Tensor
+from guard.parts.gaussians import log_mean_square, projected, whitener
+from guard.parts.heads import Head, Lessons, Parameters, bounded_iterations, fit_scaler, scaled
+from guard.parts.networks import apply_layer
+
+_MEMBERS, _UNITS, _STEPS = 3, 48, 1500
+
+
+class Perceptron(Head):
+    """The larger of an ensemble's log-odds and a Mahalanobis outlier score, which gets a tenth of any budget."""
+
+    supervised = True
+
+    def fit(self, lessons: Lessons) -> Parameters:
+        from sklearn.neural_network import MLPClassifier
+
+        scaler = fit_scaler(lessons.evidence)
+        rows, batch = scaled(scaler, lessons.evidence), min(256, len(lessons.evidence))
+        members = []
+        for _ in range(_MEMBERS):
+            epochs = int(np.clip(_STEPS * batch / len(rows), 20, 100))
+            member = MLPClassifier(
+                (_UNITS,),
+                alpha=0.2,
+                batch_size=batch,
+                learning_rate_init=0.003,
+                max_iter=epochs,
+                random_state=lessons.seed(),
+            )
+            with bounded_iterations():
+                members.append(member.fit(rows, lessons.hostile, sample_weight=lessons.weights))
+        # Side by side, the members are one wider network.
+        hidden = {
+            "kernel": np.hstack([m.coefs_[0] for m in members]),
+            "bias": np.hstack([m.intercepts_[0] for m in members]),
+        }
+        kernel, bias = np.vstack([m.coefs_[1] for m in members]), sum(m.intercepts_[1] for m in members)
+        benign = rows[~lessons.hostile]
+        usual = {"centre": benign.mean(axis=0), "axes": whitener(benign - benign.mean(axis=0))}
+        fitted = {
+            **scaler,
+            "hidden": hidden,
+            "out": {"kernel": kernel / _MEMBERS, "bias": bias / _MEMBERS},
+            "usual": usual,
+        }
+        odds = self.evaluate({**fitted, "slope": 0.0, "offset": -1e9}, lessons.evidence[lessons.pristine])
+        near, far = np.quantile(np.log((projected(usual, benign) ** 2).mean(axis=1) + 1e-6), [0.995, 0.999])
+        low, high = np.quantile(odds, [0.95, 0.99])
+        slope = max(high - low, 1) / max(far - near, 0.25)
+        return {**fitted, "slope": float(slope), "offset": float(low - slope * near)}
+
+    def score(self, parameters: Parameters, evidence: Tensor) -> Tensor:
+        rows = scaled(parameters, evidence)
+        odds = apply_layer(parameters["out"], ops.relu(apply_layer(parameters["hidden"], rows)))[:, 0]
+        return ops.maximum(
+            odds, parameters["slope"] * log_mean_square(projected(parameters["usual"], rows)) + parameters["offset"]
+        )
