@@ -7,12 +7,19 @@ if TYPE_CHECKING:
     from calibrate.attacks.runner import attack
     from calibrate.evaluation import evaluate
     from calibrate.pipeline import calibrate
+    from calibrate.refreshing import refresh
     from calibrate.splits import Splits
 
-__all__ = ["Splits", "attack", "calibrate", "evaluate"]
+__all__ = ["Splits", "attack", "calibrate", "evaluate", "refresh"]
 
 # Importing Keras takes seconds, which `guard --help` must not pay.
-_HOMES = {"Splits": "splits", "attack": "attacks.runner", "calibrate": "pipeline", "evaluate": "evaluation"}
+_HOMES = {
+    "Splits": "splits",
+    "attack": "attacks.runner",
+    "calibrate": "pipeline",
+    "evaluate": "evaluation",
+    "refresh": "refreshing",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ def digits() -> tuple[np.ndarray, np.ndarray]:
 
     found = load_digits()
     pictures = (Image.fromarray((image * 255 / 16).astype(np.uint8)) for image in found.images)
-    x = np.stack([picture.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC) for picture in pictures])
+    x = np.stack([np.asarray(picture.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)) for picture in pictures])
     order = np.random.default_rng(0).permutation(len(x))
     return (x[order, ..., None] / np.float32(255)), found.target[order]
 

@@ -16,14 +16,15 @@ from calibrate.attacks.target import Target
 from calibrate.data.dataset import Dataset
 from calibrate.data.sources import open_source
 from calibrate.examples import attackable
-from guard.parts.harmless import CHANGES
 from calibrate.progress import Progress
 from calibrate.supplied import successful_rows
 from guard.calibration import Calibration, as_calibration
+from guard.decision import Decision
 from guard.errors import DataError
+from guard.files import PathLike
+from guard.parts.harmless import CHANGES
 from guard.run import Subject
 from guard.specs import split_specs
-from guard.storage import PathLike
 from guard.wrapper import Guard
 
 _PICTURES = 8
@@ -183,7 +184,7 @@ def default_attacks(target: Target, data: Dataset, rows: np.ndarray) -> list[str
         unit = Descent(np.inf, levels / 255, levels / 255 / 3).end(target, origins, 5)
         if 2 * target.fooled(origins, target.delivered(origins, unit)).sum() >= len(origins):
             break
-    return [f"fgsm:eps={levels}/255", f"pgd:eps={levels}/255:steps=10", "deepfool:candidates=3"]
+    return [f"fgsm:eps={levels}/255", f"pgd:eps={levels}/255:steps=10", "deepfool:candidates=3:steps=12"]
 
 
 def rate_of(rejected: np.ndarray) -> dict[str, Any]:
@@ -191,6 +192,18 @@ def rate_of(rejected: np.ndarray) -> dict[str, Any]:
     count, hits = len(rejected), int(rejected.sum())
     low, high = map(float, binomtest(hits, count).proportion_ci()) if count else (None, None)
     return {"count": count, "rejected": hits, "rate": hits / count if count else None, "low": low, "high": high}
+
+
+def false_alarm_report(
+    decision: Decision, fpr: float, scores: np.ndarray, labels: np.ndarray, names: list[str] | None
+) -> dict[str, Any]:
+    """What to expect on clean traffic, from the threshold inputs' scores and predicted classes."""
+    low, high = decision.interval(fpr)
+    flagged = decision.p_values(decision.suspicion(scores, labels)) <= fpr
+    return {
+        "false_alarms": {"budget": float(fpr), "low": low, "high": high},
+        "by_class": rates_by_class(flagged, labels, names),
+    }
 
 
 def rates_by_class(rejected: np.ndarray, labels: np.ndarray, names: list[str] | None) -> list[dict[str, Any]]:

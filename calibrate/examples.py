@@ -92,7 +92,7 @@ class Workshop:
 
 
 def attackable(target: Target, data: Dataset, rows: np.ndarray) -> tuple[Origins, np.ndarray]:
-    """Of those rows, the ones that the model gets right, and their numbers. With no labels, its answers count as right."""
+    """The rows that the model gets right, and their numbers. With no labels, its answers count as right."""
     batch = data.valid(rows)
     predicted = target.subject.logits(batch).argmax(axis=1)
     right = np.ones(len(rows), bool) if data.labels is None else predicted == data.labels[rows]

@@ -10,7 +10,7 @@ import numpy as np
 
 from calibrate.attacks.target import Target
 from calibrate.data.dataset import Dataset
-from calibrate.evaluation import Examiner, default_attacks, rates_by_class
+from calibrate.evaluation import Examiner, default_attacks, false_alarm_report
 from calibrate.fitting import Fitting
 from calibrate.intake import take_in
 from calibrate.latency import measure_cost
@@ -25,7 +25,7 @@ from guard.errors import OptionError
 from guard.fingerprint import Fingerprint
 from guard.run import Subject
 
-_SLOW_ATTACK_ROWS = 100
+_SLOW_ATTACK_ROWS = 80
 
 
 def calibrate(
@@ -80,14 +80,11 @@ def calibrate(
         float(fpr), subject.inputs, subject.anatomy, fingerprint, saved, decision, seen, data.class_names, {}
     )
     labels = fitting.threshold_labels
-    flagged = decision.p_values(decision.suspicion(fitting.threshold_scores, labels)) <= fpr
     notes += _data_notes(data, len(seen), labels, rows, subject.anatomy.classes)
     notes += [f"{entry.name}: {note}" for entry in saved for note in entry.state.get("notes", ())]
-    low, high = decision.interval(fpr)
     findings: dict[str, Any] = {
         "rows": {name: len(part) for name, part in vars(rows).items()},
-        "false_alarms": {"budget": float(fpr), "low": low, "high": high},
-        "by_class": rates_by_class(flagged, labels, data.class_names),
+        **false_alarm_report(decision, fpr, fitting.threshold_scores, labels, data.class_names),
         "notes": notes,
     }
     if report:

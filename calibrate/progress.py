@@ -19,11 +19,10 @@ class Progress:
 
     def over(self, items: Iterable[T], title: str, total: int | None = None) -> Iterable[T]:
         total = len(items) if isinstance(items, Sized) else total
-        pause = 0.2 if sys.stderr.isatty() else 20  # A log file keeps every redraw.
+        # A log file keeps every redraw, and cannot move its cursor between bars.
+        pace = {"mininterval": 0.2} if sys.stderr.isatty() else {"mininterval": 20, "maxinterval": 60, "position": 0}
         layout = "{desc}: {percentage:3.0f}%|{bar:24}| {elapsed}<{remaining}" if total else None
-        return tqdm(
-            items, title, total, leave=False, delay=1, mininterval=pause, bar_format=layout, disable=not self._verbose
-        )
+        return tqdm(items, title, total, leave=False, delay=1, bar_format=layout, disable=not self._verbose, **pace)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

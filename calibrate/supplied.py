@@ -12,7 +12,7 @@ from calibrate.splits import Rows
 from guard.errors import DataError
 from guard.run import Subject
 
-_SKETCH_WIDTH = 96
+_SKETCH_WIDTH = 256
 _MOST_TRAINING_ROWS = 5000
 
 
@@ -49,7 +49,7 @@ def successful_rows(subject: Subject, attacked: Dataset) -> np.ndarray:
 
 
 def _originals(attacked: Dataset, usable: np.ndarray, clean: Dataset, rng: np.random.Generator) -> np.ndarray:
-    """The clean row that each attacked row was made from, or -1: a neighbour far nearer than any other."""
+    """The clean row that each attack was made from, which is its nearest; or -1 for attacks on other data."""
     from sklearn.neighbors import NearestNeighbors
 
     field, primary = clean.inputs.field, clean.inputs.primary
@@ -68,4 +68,5 @@ def _originals(attacked: Dataset, usable: np.ndarray, clean: Dataset, rng: np.ra
 
     bank, first_rows = np.unique(sketch(clean, None).round(3), axis=0, return_index=True)
     distances, nearest = NearestNeighbors(n_neighbors=2).fit(bank).kneighbors(sketch(attacked, usable))
-    return np.where(distances[:, 0] < 0.75 * distances[:, 1], first_rows[nearest[:, 0]], -1)
+    clear = distances[:, 0] < 0.75 * distances[:, 1]
+    return np.where(clear | (clear.mean() > 0.2), first_rows[nearest[:, 0]], -1)

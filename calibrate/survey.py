@@ -15,7 +15,7 @@ from guard.backend import to_numpy
 from guard.errors import DataError, GuardError, ModelError, OptionError, unknown
 from guard.hooks import Site, walk
 from guard.inputs import Inputs
-from guard.run import Recorder, apply_model, forward
+from guard.run import Recorder, apply_model, forward, named_outputs
 
 PROBE_ROWS = 5
 _FEWEST_LAYERS, _MOST_LAYERS = 3, 6
@@ -75,8 +75,7 @@ def _observe(model: keras.Model, inputs: Inputs, probe: list[np.ndarray], record
 
 def _classification(model: keras.Model, outputs: Any, wanted: str | None) -> int:
     flat = [np.asarray(output, np.float32) for output in tree.flatten(outputs)]
-    names = sorted(outputs) if isinstance(outputs, dict) else list(getattr(model, "output_names", None) or ())
-    names = names if len(names) == len(flat) else [str(index) for index in range(len(flat))]
+    names = list(named_outputs(model, outputs))
     usable = [index for index, output in enumerate(flat) if sum(size > 1 for size in output.shape[1:]) <= 1]
     if wanted is not None:
         if wanted not in names:

@@ -86,7 +86,7 @@ def _tensorflow(function: Pure, weights: Sequence[np.ndarray], signature: _Signa
     # As graph constants, weights let TensorFlow fold normalisation and keep its reordered filters between calls.
     embed = not xla and sum(weight.nbytes for weight in weights) <= _MOST_EMBEDDED_BYTES
     held = weights if embed else [tf.constant(weight) for weight in weights]
-    layout = []
+    layout: list[Any] = []
 
     def flat(*tensors: Tensor) -> list[Tensor]:
         result = function([tf.convert_to_tensor(weight) for weight in held], list(tensors))

@@ -11,6 +11,7 @@ from guard.anatomy import Anatomy
 from guard.decision import Decision
 from guard.detectors.registry import restore
 from guard.errors import CalibrationError, ModelError
+from guard.files import PathLike
 from guard.fingerprint import Fingerprint
 from guard.inputs import Inputs
 from guard.run import Subject
@@ -41,11 +42,11 @@ class Calibration:
     report: dict[str, Any]
     """What calibration measured: false alarms, detection on held-out inputs, latency and timings."""
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         storage.write(path, to_plain(self))
 
     @classmethod
-    def load(cls, path: storage.PathLike) -> "Calibration":
+    def load(cls, path: PathLike) -> "Calibration":
         content = storage.read(path, [field.name for field in fields(cls)])
         try:
             return from_plain(cls, content, "")
@@ -82,7 +83,7 @@ class Calibration:
         return f"Calibration(detectors={self.detector_names}, fpr={self.fpr:g})"
 
 
-def as_calibration(calibration: Calibration | storage.PathLike) -> Calibration:
+def as_calibration(calibration: Calibration | PathLike) -> Calibration:
     if isinstance(calibration, Calibration):
         return calibration
     if not isinstance(calibration, str) and not hasattr(calibration, "__fspath__"):

@@ -62,9 +62,9 @@ class Decision:
     def suspicion(self, scores: Any, labels: Any, xp: Any = np) -> Any:
         return xp.max(self.surprise(scores, xp), axis=1) - xp.take(xp.array(self.allowances), labels)
 
-    def p_values(self, suspicion: np.ndarray) -> np.ndarray:
-        at_least = len(self.clean) - np.searchsorted(self.clean, suspicion, side="left")
-        return (1 + at_least) / (len(self.clean) + 1)
+    def p_values(self, suspicion: Any, xp: Any = np) -> Any:
+        below = xp.searchsorted(self.clean, suspicion, side="left")
+        return (1 + len(self.clean) - below) / (len(self.clean) + 1)
 
     def threshold(self, fpr: float) -> float:
         """A suspicion above this has p <= fpr."""

@@ -1,12 +1,14 @@
 """Prometheus metrics. Guards on one registry share its collectors, and differ by the `model` label."""
 
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from guard.verdict import INVALID, Verdict
 
@@ -34,6 +36,15 @@ class _Collectors:
 
 _collectors: WeakKeyDictionary[CollectorRegistry, _Collectors] = WeakKeyDictionary()
 _lock = threading.Lock()
+
+
+def exposition() -> bytes:
+    """The body of a /metrics reply. With PROMETHEUS_MULTIPROC_DIR set, it sums all worker processes."""
+    if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+        return generate_latest()
+    registry = CollectorRegistry()
+    MultiProcessCollector(registry)
+    return generate_latest(registry)
 
 
 class Metrics:

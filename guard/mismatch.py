@@ -32,7 +32,7 @@ class MismatchWatch:
             rows = batch.reshape(len(batch), -1)
             highest = rows.max(axis=1)
             inside = (highest <= 1) & (highest > 0)
-            count = np.count_nonzero(rows[inside].min(axis=1) >= 0) if inside.any() else 0
+            count = int((rows[inside].min(axis=1) >= 0).sum()) if inside.any() else 0
             self._streak = self._streak + count if 2 * count > len(batch) else 0
             self._underscaled.inc(count)
             if self._streak >= self._streak_needed:

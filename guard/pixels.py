@@ -2,6 +2,8 @@
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +12,7 @@ from PIL import Image, ImageOps
 
 from guard.errors import DataError, unknown
 
+ImageSource = bytes | str | os.PathLike[str]
 MOST_PIXELS = 64_000_000
 FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -47,17 +50,28 @@ def scale_named(name: str) -> Scale:
     return SCALES[name]
 
 
-def decode_image(source: bytes | str | os.PathLike[str], shape: tuple[int, ...] | None) -> np.ndarray:
-    """8-bit pixels of shape (height, width, channels): upright, converted and resized. No shape keeps the size."""
-    label = "the image" if isinstance(source, bytes) else str(source)
+@contextmanager
+def _opened(source: ImageSource) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as opened:
-            if opened.width * opened.height > MOST_PIXELS:
-                raise ValueError(f"it has {opened.width}x{opened.height} pixels, and the limit is {MOST_PIXELS:,}")
-            image = ImageOps.exif_transpose(opened)
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS) as image:
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = f"it is none of {', '.join(FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise DataError(f"Cannot read {label}: {cause}.") from error
+        raise DataError(f"Cannot read {'the image' if isinstance(source, bytes) else source}: {cause}.") from error
+
+
+def pixel_count(source: ImageSource) -> int:
+    """From the header alone."""
+    with _opened(source) as image:
+        return image.width * image.height
+
+
+def decode_image(source: ImageSource, shape: tuple[int, ...] | None) -> np.ndarray:
+    """8-bit pixels of shape (height, width, channels): upright, converted and resized. No shape keeps the size."""
+    with _opened(source) as opened:
+        if opened.width * opened.height > MOST_PIXELS:
+            raise ValueError(f"it has {opened.width}x{opened.height} pixels, and the limit is {MOST_PIXELS:,}")
+        image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit gray at 255.
         image = Image.fromarray(np.rint(np.clip(np.asarray(image), 0, 65535) / 257).astype(np.uint8))
     height, width, channels = shape or (image.height, image.width, 3)

@@ -31,6 +31,14 @@ def forward(model: keras.Model, weights: Sequence[Tensor], x: Any, listener: Lis
         return apply_model(model, x)
 
 
+def named_outputs(model: keras.Model, outputs: Any) -> dict[str, Any]:
+    """The flattened outputs, by their keys or their layers' names, or else by number."""
+    flat = tree.flatten(outputs)
+    names = [str(path[-1]) for path, _ in tree.flatten_with_path(outputs)] if isinstance(outputs, dict) else []
+    names = names or getattr(model, "output_names", None) or []
+    return dict(zip(names if len(set(names)) == len(flat) else map(str, range(len(flat))), flat, strict=True))
+
+
 def snapshot(model: keras.Model) -> list[np.ndarray]:
     return [np.array(ops.convert_to_numpy(variable.value)) for variable in model.variables]
 

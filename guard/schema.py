@@ -22,7 +22,7 @@ def from_plain(kind: Any, value: Any, path: str) -> Any:
         (present,) = (argument for argument in arguments if argument is not NoneType)
         return None if value is None else from_plain(present, value, path)
     is_record = dataclasses.is_dataclass(kind)
-    expected = dict if is_record else (int, float) if kind is float else origin or kind
+    expected: Any = dict if is_record else (int, float) if kind is float else origin or kind
     if not isinstance(value, expected):
         raise Mismatch(f"has a {type(value).__name__} in the field {path!r}")
     if origin is list:

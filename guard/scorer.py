@@ -1,6 +1,7 @@
 """The compiled graph: the model, with every detector as a branch beside it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,13 +79,19 @@ class Scorer(Branches):
                 scores[rows, column] = second([part[rows] for part in (*batch, logits, seen, scores[:, column])])
         return Scored(outputs, logits.argmax(axis=1), scores)
 
-    def in_one_graph(self, weights: list[Tensor], arguments: list[Tensor]) -> tuple[Any, Tensor, Tensor]:
-        """Outputs, logits and the same scores with no step on the host, at the price of a second look at every row."""
+    def in_one_graph(
+        self, weights: list[Tensor], arguments: list[Tensor], *, skip_unsuspicious: bool = False
+    ) -> tuple[Any, Tensor, Tensor]:
+        """Outputs, logits and the same scores, with no step on the host.
+
+        Every row gets the second look unless `skip_unsuspicious`, which needs a backend with dynamic shapes.
+        """
         outputs, logits, scores, evidence = self._first_look(weights, arguments)
         inputs = arguments[: len(self.subject.inputs.fields)]
         columns = [scores[:, column] for column in range(len(self.fitted))]
         for column, seen in zip(self._cascades, evidence, strict=True):
-            columns[column] = self._second_look(column)(weights, [*inputs, logits, seen, columns[column]])
+            look, known = partial(self._second_look(column), weights), [*inputs, logits, seen, columns[column]]
+            columns[column] = _where_due(look, known) if skip_unsuspicious else look(known)
         return outputs, logits, ops.stack(columns, axis=1)
 
     def _first_look(self, weights: list[Tensor], arguments: list[Tensor]) -> tuple[Any, Tensor, Tensor, list[Tensor]]:
@@ -106,3 +113,14 @@ class Scorer(Branches):
             return detector.second_score(state, ops.concatenate([evidence, more], axis=1), first_score)
 
         return function
+
+
+def _where_due(look: Callable[[list[Tensor]], Tensor], known: list[Tensor]) -> Tensor:
+    first_score = known[-1]
+    due = first_score > 0
+
+    def looked() -> Tensor:
+        found = look([ops.take(part, ops.nonzero(due)[0], axis=0) for part in known])
+        return ops.where(due, ops.take(found, ops.maximum(ops.cumsum(ops.cast(due, "int32")) - 1, 0)), first_score)
+
+    return ops.cond(ops.any(due), looked, lambda: first_score)

@@ -6,15 +6,15 @@ import math
 import os
 import pickle
 import pickletools
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from guard.errors import CalibrationError, GuardError
+from guard.errors import CalibrationError
+from guard.files import PathLike, replacing
 
 FORMAT = "keras-guard calibration"
 VERSION = 1
@@ -30,28 +30,6 @@ _PLAIN_OPCODES = {
     *("BINBYTES", "EMPTY_LIST", "APPEND", "APPENDS", "EMPTY_DICT", "SETITEM", "SETITEMS"),
 }
 _CODE_OPCODES = {"GLOBAL", "STACK_GLOBAL", "REDUCE", "INST", "OBJ", "NEWOBJ", "NEWOBJ_EX", "BUILD"}
-
-PathLike = str | os.PathLike[str]
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file, readable by its owner alone, that takes the place of `path` only once it is whole."""
-    target = Path(path).resolve()
-    try:
-        with tempfile.NamedTemporaryFile(dir=target.parent, prefix=f".{target.name}.", delete=False) as file:
-            try:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-                file.close()
-                if target.exists():
-                    os.chmod(file.name, target.stat().st_mode & 0o777)
-                os.replace(file.name, target)
-            finally:
-                Path(file.name).unlink(missing_ok=True)
-    except OSError as error:
-        raise GuardError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def write(path: PathLike, content: dict[str, Any]) -> None:
@@ -85,9 +63,8 @@ def read(path: PathLike, fields: list[str]) -> dict[str, Any]:
         if not isinstance(envelope, dict) or envelope.get("format") != FORMAT:
             raise _Unreadable("is not a keras-guard calibration, or its header is damaged")
         checksum = envelope.get("checksum")
-        blanked = (
-            raw.replace(checksum.encode(errors="replace"), _BLANK_CHECKSUM.encode(), 1) if _is_digest(checksum) else b""
-        )
+        checksum = checksum if isinstance(checksum, str) and len(checksum) == 64 else _BLANK_CHECKSUM
+        blanked = raw.replace(checksum.encode(errors="replace"), _BLANK_CHECKSUM.encode(), 1)
         damage = "" if hashlib.sha256(blanked).hexdigest() == checksum else "is damaged: its checksum does not match"
         version = envelope.get("version")
         if type(version) is int and version != VERSION:
@@ -104,10 +81,6 @@ def read(path: PathLike, fields: list[str]) -> dict[str, Any]:
         raise fault(str(error)) from None
 
 
-def _is_digest(value: Any) -> bool:
-    return isinstance(value, str) and len(value) == len(_BLANK_CHECKSUM)
-
-
 class _Unreadable(Exception):
     pass
 
@@ -120,17 +93,13 @@ class _PlainUnpickler(pickle.Unpickler):
 def _unpickle(raw: bytes) -> Any:
     if not raw:
         raise _Unreadable("is empty")
-    stream, foreign = io.BytesIO(raw), None
+    stream = io.BytesIO(raw)
     try:
-        for count, (opcode, _, _) in enumerate(pickletools.genops(stream)):
-            if opcode.name in _CODE_OPCODES:
-                raise _Unreadable("is damaged or holds a pickle that would run code; nothing in it was run")
-            if opcode.name not in _PLAIN_OPCODES or count > 4 * _MOST_VALUES:
-                foreign = opcode.name
-            if count > 4 * _MOST_VALUES:
-                break
-        if foreign:
-            raise _Unreadable(f"is damaged, or is not a keras-guard calibration (it holds the pickle code {foreign})")
+        used = {opcode.name for opcode, _, _ in islice(pickletools.genops(stream), 4 * _MOST_VALUES)}
+        if used & _CODE_OPCODES:
+            raise _Unreadable("is damaged or holds a pickle that would run code; nothing in it was run")
+        if not used <= _PLAIN_OPCODES or "STOP" not in used:
+            raise _Unreadable("is damaged, or is not a calibration: it holds more than plain values")
         return _PlainUnpickler(io.BytesIO(raw)).load()
     except _Unreadable:
         raise

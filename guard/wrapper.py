@@ -1,6 +1,5 @@
 """`Guard`: the model's stand-in. validate -> model with taps -> scores -> p-value -> verdict -> metrics."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -15,10 +14,10 @@ from prometheus_client import CollectorRegistry
 from guard.backend import buckets, chunk_rows
 from guard.calibration import Calibration, as_calibration
 from guard.errors import DataError, OptionError, Rejected, unknown
+from guard.files import PathLike
 from guard.metrics import Metrics
 from guard.mismatch import MismatchWatch, logger
-from guard.pixels import decode_image
-from guard.storage import PathLike
+from guard.pixels import ImageSource, decode_image
 from guard.streams import is_stream, labelled_batches
 from guard.verdict import INVALID, Verdict
 
@@ -150,7 +149,7 @@ class Guard:
             self._scorer([np.repeat(part, size, axis=0) for part in blank], exercise_all=True)
         return self
 
-    def read_image(self, source: bytes | str | os.PathLike[str]) -> np.ndarray:
+    def read_image(self, source: ImageSource) -> np.ndarray:
         """An image file as a batch of one, by the recipe that calibration used."""
         field = self._inputs.field
         if field.image_shape is None:

@@ -15,8 +15,8 @@ import numpy as np
 from calibrate.attacks.descent import Descent, patched, smoothed
 from calibrate.attacks.search import substituted
 from calibrate.attacks.target import Origins, Target, other_classes
-from guard.parts.harmless import as_jpeg
 from guard.errors import OptionError
+from guard.parts.harmless import as_jpeg
 from guard.specs import build, require_range
 
 EPS = 8 / 255

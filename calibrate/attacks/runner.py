@@ -15,8 +15,8 @@ from calibrate.intake import take_in
 from calibrate.progress import Progress
 from guard.backend import concatenate
 from guard.errors import OptionError
+from guard.files import PathLike, replacing
 from guard.inputs import split_inputs
-from guard.storage import PathLike, replacing
 
 _BATCH = 32
 

@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from calibrate.cli import options as o
-from calibrate.cli import text
+from calibrate.cli import production, text
 from guard.errors import GuardError, OptionError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(production.app)
 
 
 def _print_version(wanted: bool) -> None:
@@ -20,7 +21,9 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def about(version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)] = False) -> None:
+def about(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
     """Detect and reject adversarial inputs to a Keras model. Start with `guard demo`."""
 
 
@@ -56,7 +59,7 @@ def calibrate(
     with o.chatter_to_stderr():
         from calibrate import pipeline
         from calibrate.data.sources import open_source
-        from calibrate.models import load_model
+        from guard.loading import load_model
 
         calibration = pipeline.calibrate(
             load_model(model, imports or ()),
@@ -95,8 +98,8 @@ def check(
     with o.chatter_to_stderr():
         from calibrate.checking import check_source
         from calibrate.data.sources import open_source
-        from calibrate.models import load_model
         from guard import Guard
+        from guard.loading import load_model
 
         guard = Guard(load_model(model, imports or ()), file, fpr=fpr)
         result = check_source(guard, open_source(data, label_column=label))
@@ -121,7 +124,7 @@ def evaluate(
     with o.chatter_to_stderr():
         from calibrate import evaluation
         from calibrate.data.sources import open_source
-        from calibrate.models import load_model
+        from guard.loading import load_model
 
         result = evaluation.evaluate(
             load_model(model, imports or ()),
@@ -157,7 +160,7 @@ def attack(
     with o.chatter_to_stderr():
         from calibrate.attacks import runner
         from calibrate.data.sources import open_source
-        from calibrate.models import load_model
+        from guard.loading import load_model
 
         loaded, source = load_model(model, imports or ()), open_source(data, label_column=label)
         result = runner.attack(loaded, source, attack=attack, pixels=pixels, limit=limit, output=output_name, seed=seed)
@@ -177,8 +180,8 @@ def inspect(
 ) -> None:
     """Show what a calibration holds."""
     with o.chatter_to_stderr():
-        from calibrate.models import load_model
         from guard import Calibration
+        from guard.loading import load_model
 
         calibration = Calibration.load(file)
         if model:
@@ -191,8 +194,8 @@ def inspect(
 def detectors(imports: o.Imports = None, json: o.Json = False) -> None:
     """List the detectors, with their needs, options and cost."""
     with o.chatter_to_stderr():
-        from calibrate.models import import_modules
         from guard.detectors.registry import available
+        from guard.loading import import_modules
         from guard.specs import options_of
 
         import_modules(imports or ())

@@ -31,7 +31,7 @@ class Dataset:
         for spec, part in zip(inputs.fields, parts, strict=True):
             if not (_holds_levels(spec, part) and list(part.shape[1:]) == spec.image_shape):
                 spec.shaped(part)
-        return cls(inputs, parts, names=[str(path) for path in source.files])
+        return cls(inputs, parts, names=source.row_names or [str(path) for path in source.files])
 
     @classmethod
     def read(

@@ -42,7 +42,7 @@ def _numbered(text: np.ndarray, classes: int, names: list[str] | None) -> tuple[
     if len(names) != classes:
         raise DataError(
             f"The data names {len(names)} classes ({', '.join(names[:12])}), but the model has {classes}, so they "
-            "cannot be matched in order. Add an empty folder for each absent class, use class numbers, or give no labels."
+            "cannot be matched in order. Add an empty folder for each absent class, or use class numbers."
         )
     number = {name: index for index, name in enumerate(names)}
     if strangers := sorted(set(text.tolist()) - set(names)):

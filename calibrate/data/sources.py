@@ -4,7 +4,7 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class Source:
     """For a folder. `decoded` turns them into `x`."""
     notes: list[str] = field(default_factory=list)
     class_names: list[str] | None = None
+    row_names: list[str] = field(default_factory=list)
 
     def decoded(self, shape: tuple[int, ...], progress: Progress) -> "Source":
         """With the files read at (height, width, channels). No height stands for the first file's size."""
@@ -93,6 +94,8 @@ def _open_folder(root: Path) -> Source:
     if unreadable := [path for path in found if path.suffix.lower() in _UNREADABLE_IMAGE_SUFFIXES]:
         raise DataError(f"Cannot read {unreadable[0]}: convert {unreadable[0].suffix} images to PNG or JPEG.")
     files = [path for path in found if path.suffix.lower() in _IMAGE_SUFFIXES]
+    if not files and (archives := [path for path in found if path.suffix.lower() == ".npz"]):
+        return _open_archives(archives)
     if not files:
         raise DataError(f"{root} holds no images ({', '.join(sorted(_IMAGE_SUFFIXES))}).")
     strays = sorted(set(found) - set(files))
@@ -106,10 +109,24 @@ def _open_folder(root: Path) -> Source:
     return Source(None, np.array([path.relative_to(root).parts[0] for path in files]), files, notes, classes)
 
 
+def _open_archives(paths: list[Path]) -> Source:
+    """A folder of .npz files, such as a review folder, as one set."""
+    names: list[str] = []
+
+    def batches() -> Iterator[tuple[Any, Any]]:
+        for path in paths:
+            source = _open_path(path, None)
+            names.extend(f"{path}[{row}]" for row in range(len(tree.flatten(source.x)[0])))
+            yield source.x, source.y
+
+    return replace(_drain(batches()), row_names=names)
+
+
 def _drain(stream: Any) -> Source:
     if hasattr(stream, "cardinality") and int(stream.cardinality()) == -1:
         raise DataError("This tf.data set repeats for ever. Remove .repeat(), or bound it with .take(n).")
-    labels, structure = [], []
+    labels: list[Any] = []
+    structure: list[Any] = []
 
     def flat_batches() -> Iterable[list[np.ndarray]]:
         rows = size = 0
@@ -125,7 +142,7 @@ def _drain(stream: Any) -> Source:
     arrays = _spool(flat_batches())
     if not arrays:
         raise DataError("The data holds no inputs.")
-    single_target = labels[0] is not None and not isinstance(labels[0], dict | tuple)
+    single_target = not any(y is None or isinstance(y, dict | tuple) for y in labels)
     y = np.concatenate([np.atleast_1d(batch) for batch in labels]) if single_target else None
     return Source(tree.pack_sequence_as(structure[0], arrays), y)
 
@@ -143,6 +160,8 @@ def _spool(batches: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
                     f"Batches must agree in shape: found {like.shape} and {part.shape}. Batch the data, and resize or "
                     "pad it to one size."
                 )
+            if not np.can_cast(part.dtype, like.dtype, "same_kind"):
+                raise DataError(f"Batches must agree in type: found {like.dtype} and {part.dtype}.")
             file.write(part.astype(like.dtype).tobytes())
     joined = []
     for file, like in zip(files, first, strict=True):

@@ -32,8 +32,8 @@ def _parse(text: str, path: Path) -> Any:
 
     def rows(source: str, separator: str) -> dict[int, list[str]]:
         reader = csv.reader(io.StringIO(source), delimiter=separator, skipinitialspace=True)
-        stripped = ([cell.strip() for cell in row] for row in reader)
-        return {reader.line_num: row for row in stripped if any(row) and not row[0].startswith("#")}
+        numbered = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+        return {line: row for line, row in numbered if any(row) and not row[0].startswith("# ")}
 
     def usual_width(found: dict[int, list[str]]) -> int:
         return Counter(sum(map(bool, row)) for row in found.values()).most_common(1)[0][0] if found else 0

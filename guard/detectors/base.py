@@ -157,7 +157,8 @@ class Cascade(Detector):
     def score(self, state: State, evidence: Tensor) -> Tensor:
         """With a second look to come: above zero exactly where it is due, and final elsewhere."""
         first = super().score(state, evidence)
-        return (first - state["gate"]) * self._STEEPNESS if self.looks_again(state) else first
+        return first - state["gate"] if self.looks_again(state) else first
 
     def second_score(self, state: State, evidence: Tensor, first_score: Tensor) -> Tensor:
-        return ops.minimum(first_score, ops.softplus(self.head.score(state["second_head"], evidence)))
+        ceiling = ops.maximum(first_score, first_score * self._STEEPNESS)
+        return ops.minimum(ceiling, ops.softplus(self.head.score(state["second_head"], evidence)))

@@ -68,7 +68,7 @@ def fit_patch_statistics(images: np.ndarray, rng: np.random.Generator) -> Parame
 
 
 def patch_statistics(fit: Parameters, images: Tensor) -> Tensor:
-    """For each band of whitened 3x3 patches, logs of: the mean response, its peak, and the typical and quietest region's."""
+    """For each band of whitened 3x3 patches: the log response on average, at its peak, and by region."""
     responses = ops.abs(ops.conv(images, fit["filters"], fit["stride"], data_format="channels_last"))
     region = tuple(min(3, size) for size in responses.shape[1:3])
     local = ops.log(ops.average_pool(responses, region, region, data_format="channels_last") + 0.03)

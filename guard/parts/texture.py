@@ -4,6 +4,8 @@ It reads how strongly each of a few learnt filters responds in each small region
 changes are transplanted onto other images, which also stops the network from learning the images themselves.
 """
 
+from typing import Any
+
 import numpy as np
 from keras import ops
 
@@ -57,7 +59,7 @@ def texture_odds(network: Parameters, images: Tensor) -> Tensor:
     return apply_layer(network["out"], ops.relu(apply_layer(network["hidden"], summary)))[:, 0]
 
 
-def _window(shape: tuple[int, ...], side: int, rng: np.random.Generator) -> tuple[slice, ...]:
+def _window(shape: tuple[int, ...], side: int, rng: np.random.Generator) -> Any:
     return tuple(slice(start := rng.integers(max(1, size - side + 1)), start + side) for size in shape[1:3])
 
 

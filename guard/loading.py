@@ -1,7 +1,6 @@
 """Load a model file, with Keras's safe mode on."""
 
 import importlib
-import importlib.util
 import os
 import re
 import sys

@@ -1,0 +1,1 @@
+"""`guard dashboard`: Grafana panels, Prometheus alerts, and the files that provision them."""
