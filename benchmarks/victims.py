@@ -2,7 +2,7 @@
 
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -77,3 +77,10 @@ class Victim:
         if not path.exists():
             attack(self.model, *self.test, spec, limit=limit).save(path)
         return np.load(path)["x"]
+
+
+def only(calibration: Calibration, names: list[str]) -> Calibration:
+    """Some of a calibration's detectors, to time them without fitting each again. Its threshold is not theirs."""
+    kept = [at for at, name in enumerate(calibration.detector_names) if name in names]
+    decision = replace(calibration.decision, knots=calibration.decision.knots[kept])
+    return replace(calibration, detectors=[calibration.detectors[at] for at in kept], decision=decision)

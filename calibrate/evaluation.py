@@ -9,9 +9,10 @@ import numpy as np
 from prometheus_client import CollectorRegistry
 from scipy.stats import binomtest
 
+from calibrate.attacks.adaptive import Adaptive, Insider
 from calibrate.attacks.catalogue import attack_named
 from calibrate.attacks.descent import Descent
-from calibrate.attacks.runner import at_most, run_attack
+from calibrate.attacks.runner import Perturb, at_most, run_attack
 from calibrate.attacks.target import Target
 from calibrate.data.dataset import Dataset
 from calibrate.data.sources import open_source
@@ -20,7 +21,7 @@ from calibrate.progress import Progress
 from calibrate.supplied import successful_rows
 from guard.calibration import Calibration, as_calibration
 from guard.decision import Decision
-from guard.errors import DataError
+from guard.errors import DataError, OptionError
 from guard.files import PathLike
 from guard.parts.harmless import CHANGES
 from guard.run import Subject
@@ -28,6 +29,7 @@ from guard.specs import split_specs
 from guard.wrapper import Guard
 
 _PICTURES = 8
+_ADAPTIVE_ROWS = 64
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Evaluation:
     attacks: list[Outcome]
     harmless: list[Outcome]
     class_names: list[str] | None
+    latency: list[dict[str, float]]
 
     def summary(self) -> dict[str, Any]:
         """Plain values, as `guard evaluate --json` prints them. Rates are shares, with 95% intervals."""
@@ -67,6 +70,7 @@ class Evaluation:
             "by_class": rates_by_class(self.clean.rejected, self.clean.labels, self.class_names),
             "detection": [outcome.summary(self.clean) for outcome in self.attacks],
             "harmless": [outcome.summary() for outcome in self.harmless],
+            "latency": self.latency,
         }
 
 
@@ -78,6 +82,8 @@ def evaluate(
     *,
     attacks: str | Iterable[str] | None = None,
     attacked: Any = None,
+    adaptive: bool = False,
+    other: Calibration | PathLike | None = None,
     fpr: float | None = None,
     limit: int | None = 500,
     seed: int = 0,
@@ -86,11 +92,14 @@ def evaluate(
     """False alarms on all of x, and detection of each attack on `limit` of its rows.
 
     With neither `attacks` nor `attacked`, it runs FGSM, PGD and DeepFool at a strength that suits the model.
+    `adaptive` adds an attacker who holds the calibration, and `other` one who holds that other calibration instead.
     """
     calibration, progress, rng = as_calibration(calibration), Progress(verbose), np.random.default_rng(seed)
     specs = split_specs(attacks or ())
     for spec in specs:
         attack_named(spec, calibration.inputs.field.kind)
+    if (adaptive or other) and calibration.inputs.field.kind == "tokens":
+        raise OptionError("The adaptive attack needs gradients, which token ids lack.")
     examiner = Examiner(model, calibration, progress, fpr=fpr)
     data, own = examiner.read(x, y), None if attacked is None else examiner.read(attacked)
     rows = np.flatnonzero(~np.isin(data.hashes(), calibration.seen))
@@ -101,13 +110,27 @@ def evaluate(
     if attacks is None and own is None:
         specs = default_attacks(examiner.target, data, chosen)
     outcomes = [examiner.attack(data, chosen, spec, rng) for spec in specs]
+    insiders = {"has this calibration": calibration if adaptive else None, "has another calibration": other}
+    for name, held in insiders.items():
+        if held is not None:
+            outcomes.append(
+                examiner.adaptive(data, at_most(chosen, _ADAPTIVE_ROWS, rng), name, as_calibration(held), rng)
+            )
     if own is not None:
         fresh = ~np.isin(own.hashes(), calibration.seen)
         fooling = successful_rows(examiner.target.subject, own)
         outcomes.append(examiner.supplied(own, fooling[fresh[fooling]], tried=int(fresh.sum())))
     images = calibration.inputs.field.kind == "image"
     harmless = [examiner.harmless(data, chosen, name, rng) for name in CHANGES] if images else []
-    return Evaluation(examiner.guard.fpr, len(data) - len(rows), clean, outcomes, harmless, calibration.class_names)
+    return Evaluation(
+        examiner.guard.fpr,
+        len(data) - len(rows),
+        clean,
+        outcomes,
+        harmless,
+        calibration.class_names,
+        calibration.report.get("latency", []),
+    )
 
 
 class Examiner:
@@ -145,17 +168,26 @@ class Examiner:
         outcome.tried = len(outcome.rejected)
         return outcome
 
-    def attack(self, data: Dataset, rows: np.ndarray, spec: str, rng: np.random.Generator) -> Outcome:
+    def attack(
+        self, data: Dataset, rows: np.ndarray, spec: str, rng: np.random.Generator, perturb: Perturb | None = None
+    ) -> Outcome:
         tried = []
 
         def successes() -> Iterable[list[np.ndarray]]:
-            for piece in run_attack(self.target, data, rows, spec, rng, self._progress):
+            for piece in run_attack(self.target, data, rows, spec, rng, self._progress, perturb):
                 tried.append(piece.tried)
                 yield piece.x
 
         outcome = self.judge(spec, successes())
         outcome.tried = sum(tried)
         return outcome
+
+    def adaptive(
+        self, data: Dataset, rows: np.ndarray, name: str, held: Calibration, rng: np.random.Generator
+    ) -> Outcome:
+        levels = suitable_levels(self.target, data, rows)
+        perturb = Adaptive(Insider(held.scorer(self.guard.model), held.decision), levels / 255)
+        return self.attack(data, rows, f"adaptive at {levels}/255, {name}", rng, perturb)
 
     def supplied(self, data: Dataset, rows: np.ndarray, tried: int | None = None) -> Outcome:
         outcome = self.judge("supplied", map(data.valid, data.chunks(rows)))
@@ -175,16 +207,23 @@ class Examiner:
         return self.judge(name, map(changed, self._progress.over(data.chunks(rows), f"Harmless {name}")))
 
 
-def default_attacks(target: Target, data: Dataset, rows: np.ndarray) -> list[str]:
-    """FGSM and PGD at 8/255, doubled until PGD fools the model half of the time; and DeepFool."""
-    if target.field.kind == "tokens":
-        return ["substitute"]
+def suitable_levels(target: Target, data: Dataset, rows: np.ndarray) -> int:
+    """A strength in 255ths: 8, doubled until PGD fools the model half of the time."""
     origins, _ = attackable(target, data, rows[:32])
-    for levels in (8, 16, 32, 64, 128):
+    if not len(origins):
+        return 8
+    for levels in (8, 16, 32, 64):
         unit = Descent(np.inf, levels / 255, levels / 255 / 3).end(target, origins, 5)
         if 2 * target.fooled(origins, target.delivered(origins, unit)).sum() >= len(origins):
-            break
-    return [f"fgsm:eps={levels}/255", f"pgd:eps={levels}/255:steps=10", "deepfool:candidates=3:steps=12"]
+            return levels
+    return 128
+
+
+def default_attacks(target: Target, data: Dataset, rows: np.ndarray) -> list[str]:
+    if target.field.kind == "tokens":
+        return ["substitute"]
+    eps = f"eps={suitable_levels(target, data, rows)}/255"
+    return [f"fgsm:{eps}", f"pgd:{eps}:steps=10", "deepfool:candidates=3:steps=12"]
 
 
 def rate_of(rejected: np.ndarray) -> dict[str, Any]:

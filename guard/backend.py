@@ -1,5 +1,6 @@
 """Compilation and gradients: the only code that depends on the Keras backend."""
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -191,6 +192,12 @@ def traceable(call: Callable[..., Any]) -> Callable[..., Any]:
         return call
     context = tf.__internal__.autograph.control_status_ctx()
     return tf.__internal__.autograph.tf_convert(call, type(context)(type(context.status).ENABLED))
+
+
+def spare_tensorflow() -> None:
+    """On other backends, keep this process from importing TensorFlow, which Keras does wherever it is installed."""
+    if NAME != "tensorflow":
+        sys.modules.setdefault("tensorflow", None)  # type: ignore[arg-type]
 
 
 def to_numpy(structure: Any) -> Any:

@@ -13,7 +13,7 @@ from guard.backend import Tensor
 from guard.calibration import Calibration, as_calibration
 from guard.errors import ModelError, OptionError, unknown
 from guard.files import PathLike, new_folder
-from guard.run import named_outputs
+from guard.run import named_outputs, top_class
 
 FORMATS = ("saved_model", "onnx")
 _ONNX_OPSET = 18
@@ -44,7 +44,9 @@ def export(
     known = as_calibration(calibration)
     names = known.inputs.keys or ["inputs"]
     specs = [tf.TensorSpec((None, *f.shape), f.dtype, name) for name, f in zip(names, known.inputs.fields, strict=True)]
-    graph = tf.function(_guarded(model, known, known.fpr if fpr is None else fpr, scores), specs, autograph=False)
+    graph = tf.function(
+        _guarded(model, known, known.fpr if fpr is None else fpr, scores, format), specs, autograph=False
+    )
     with new_folder(folder) as scratch:
         if format == "onnx":
             _write_onnx(graph, specs, scratch / "model.onnx")
@@ -54,7 +56,9 @@ def export(
             tf.saved_model.save(module, str(scratch), {"serving_default": graph})
 
 
-def _guarded(model: keras.Model, known: Calibration, fpr: float, with_scores: bool) -> Callable[..., dict[str, Tensor]]:
+def _guarded(
+    model: keras.Model, known: Calibration, fpr: float, with_scores: bool, format: str
+) -> Callable[..., dict[str, Tensor]]:
     scorer, decision = known.scorer(model), known.decision
     threshold = decision.threshold(fpr)
     if scorer.on_host:
@@ -72,9 +76,10 @@ def _guarded(model: keras.Model, known: Calibration, fpr: float, with_scores: bo
             valid.append(ops.all(inside, axis=tuple(range(1, len(x.shape)))))
             safe.append(ops.where(inside, x, ops.zeros_like(x)))
         weights = [ops.convert_to_tensor(weight) for weight in scorer.subject.weights]
-        outputs, logits, scores = scorer.in_one_graph(weights, safe, skip_unsuspicious=True)
+        # The ONNX converter cannot put convolutions in a branch, so there every row gets the second look.
+        outputs, logits, scores = scorer.in_one_graph(weights, safe, skip_unsuspicious=format != "onnx")
         usable = ops.all(ops.stack([*valid, ops.all(ops.abs(scores) < np.inf, axis=1)], axis=1), axis=1)
-        labels = ops.argmax(logits, axis=1)
+        labels = top_class(logits)
         suspicion = decision.suspicion(scores, labels, ops)
         rejected = ops.logical_not(ops.logical_and(usable, suspicion <= threshold))
 

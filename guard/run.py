@@ -119,6 +119,11 @@ class Subject:
         return ops.reshape(values, (-1, self.anatomy.classes))
 
 
+def top_class(logits: Tensor) -> Tensor:
+    """`argmax`, whose TensorFlow form in Keras takes a dozen operations, one of which ONNX lacks."""
+    return ops.top_k(logits, 1)[1][:, 0]
+
+
 def _log(probabilities: Tensor) -> Tensor:
     return ops.log(ops.maximum(probabilities, 1e-30))
 
@@ -147,7 +152,7 @@ class Run:
     @cached_property
     def predicted(self) -> Tensor:
         """The predicted class, one-hot."""
-        return ops.one_hot(ops.argmax(self.logits, axis=1), self.subject.anatomy.classes, dtype="float32")
+        return ops.one_hot(top_class(self.logits), self.subject.anatomy.classes, dtype="float32")
 
     def inputs_from(self, copies: Sequence[Tensor]) -> list[Tensor]:
         """Model inputs for changed copies of `unit`, one copy after another."""

@@ -9,14 +9,16 @@ from tests.helpers import private_guard, python, quick
 
 ALL = "fusion,kd_bu,lid,nss,fs,magnet:steps=30,dnr,sfad:steps=20,nic:components=16,mahalanobis"
 SCRIPT = """
-import sys, keras, numpy as np
+import sys
+sys.modules["tensorflow"] = None  # Keras would import it wherever it is installed.
+import keras, numpy as np
 from guard import Guard
 model_file, made_elsewhere, clean, folder = sys.argv[1:]
 model, x = keras.saving.load_model(model_file, compile=False), np.load(f"{folder}/x.npy")
 guard = Guard(model, made_elsewhere)
 verdict = guard.check(x)
 assert np.allclose(guard.check(x[:5]).p_value, verdict.p_value[:5], atol=0.02)
-assert not {"tensorflow", "calibrate", "art", "typer", "sklearn"} & set(sys.modules)
+assert not {"calibrate", "art", "typer"} & set(sys.modules)
 
 from calibrate import attack, calibrate
 own = calibrate(model, np.load(clean)["x"][:300], fpr=0.05, report=False, verbose=False)

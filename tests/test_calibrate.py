@@ -159,3 +159,11 @@ def test_50000_memory_mapped_images_are_streamed(tmp_path):
     tracemalloc.stop()
     assert len(calibration.decision.clean) > 40_000
     assert peak < images.size * 4 / 3  # A third of the data as floats.
+
+
+def test_an_attacker_with_the_calibration_does_better(model, calibration, data):
+    found = evaluate(
+        model, calibration, data.fresh.x, data.fresh.y, adaptive=True, attacks="pgd:eps=32/255", limit=32, verbose=False
+    )
+    plain, adaptive = found.attacks
+    assert len(adaptive.p_values) >= 10 and adaptive.p_values.mean() > 2 * plain.p_values.mean()

@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+import subprocess
 import sys
 
 import keras
@@ -111,3 +114,30 @@ def test_custom_layers_need_an_explicit_import_and_lambdas_stay_refused(cli, mod
     )
     assert cli("attack", tmp_path / "custom.keras", *tail, "--import", tmp_path / "my_layers.py")["successful"]
     assert "Lambda layer" in cli("attack", tmp_path / "lambda.keras", *tail, status=2)
+
+
+def test_the_page_opens_in_a_browser_and_names_stay_text(cli, files, tmp_path):
+    model = tmp_path / "<b id=forged>.keras"
+    shutil.copy(files.model, model)
+    cli(
+        "evaluate",
+        model,
+        files.guard,
+        files.fresh,
+        "--attacks",
+        "fgsm:eps=0.1",
+        "--limit",
+        "40",
+        "--html",
+        tmp_path / "p.html",
+    )
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
+    flags += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    page = subprocess.run(
+        [browser, *flags, (tmp_path / "p.html").as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    assert page.count("<polyline") == 4 and "<img" in page and "<td>fgsm:eps=0.1</td>" in page
+    assert 'id="forged"' not in page and "&lt;b id=forged&gt;" in page and "https:" not in page

@@ -208,6 +208,10 @@ def trained(name):
     model = build()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=kind == "logits")
     learner = keras.Model(model.input, model.output["digit"]) if name == "two outputs" else model
+    if name == "call under tf.function":  # Keras cannot train through one.
+        model(X[:1])
+        model.set_weights(trained("subclassed").get_weights())
+        return model
     learner.compile(keras.optimizers.Adam(0.01), "binary_crossentropy" if kind in ("sigmoid", "multi_label") else loss)
     learner.fit(rows(x, TRAIN), y[TRAIN], batch_size=60, epochs=8, verbose=0)
     if name == "quantized":
@@ -270,8 +274,8 @@ def test_a_keras_application_with_its_own_preprocessing():
 def test_a_keras_hub_classifier_agrees_with_predict():
     hub = pytest.importorskip("keras_hub")
     keras.utils.set_random_seed(0)
-    backbone = hub.models.ResNetBackbone([8], [3], [8, 16], [1, 1], [1, 2], "basic_block")
-    converter = hub.layers.ResNetImageConverter(image_size=(24, 24), scale=1 / 64, offset=-2.0)
+    backbone = hub.models.ResNetBackbone([16], [3], [64, 16], [1, 1], [1, 2], "basic_block")
+    converter = hub.layers.ResNetImageConverter(image_size=(12, 12), scale=1 / 64, offset=-2.0)
     model = hub.models.ResNetImageClassifier(
         backbone, 10, preprocessor=hub.models.ResNetImageClassifierPreprocessor(converter)
     )

@@ -1,6 +1,6 @@
 """Run a named attack over data, and keep what still fools the model as it would arrive."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from calibrate.attacks.catalogue import attack_named
-from calibrate.attacks.target import Target
+from calibrate.attacks.target import Origins, Target
 from calibrate.data.dataset import Dataset
 from calibrate.examples import attackable
 from calibrate.intake import take_in
@@ -19,6 +19,7 @@ from guard.files import PathLike, replacing
 from guard.inputs import split_inputs
 
 _BATCH = 32
+Perturb = Callable[[Target, Origins, np.random.Generator], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,10 +79,16 @@ def at_most(rows: np.ndarray, limit: int | None, rng: np.random.Generator) -> np
 
 
 def run_attack(
-    target: Target, data: Dataset, rows: np.ndarray, spec: str, rng: np.random.Generator, progress: Progress
+    target: Target,
+    data: Dataset,
+    rows: np.ndarray,
+    spec: str,
+    rng: np.random.Generator,
+    progress: Progress,
+    perturb: Perturb | None = None,
 ) -> Iterator[Attacked]:
-    """A batch at a time, each `x` a flat list of model inputs."""
-    perturb = attack_named(spec, target.field.kind)
+    """A batch at a time, each `x` a flat list of model inputs. With `perturb`, the spec is only a name."""
+    perturb = perturb or attack_named(spec, target.field.kind)
     for chunk in progress.over(data.chunks(rows, _BATCH), f"Attacking with {spec}"):
         origins, sources = attackable(target, data, chunk)
         delivered = target.delivered(origins, perturb(target, origins, rng) if len(origins) else origins.unit)

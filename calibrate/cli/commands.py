@@ -9,6 +9,7 @@ import typer
 from calibrate.cli import options as o
 from calibrate.cli import production, text
 from guard.errors import GuardError, OptionError
+from guard.files import replacing
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(production.app)
@@ -113,6 +114,9 @@ def evaluate(
     data: o.Data,
     attacks: Annotated[str | None, typer.Option(help="Such as fgsm,pgd:eps=4/255. See `guard attacks`.")] = None,
     attacked: o.Attacked = None,
+    adaptive: Annotated[bool, typer.Option(help="Add an attacker who has FILE and attacks through it. Slow.")] = False,
+    other: Annotated[Path | None, typer.Option(help="Add one who has this other calibration of the model.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write a self-contained page.")] = None,
     fpr: o.Budget = None,
     limit: Annotated[int, typer.Option(min=1, help="The most inputs that each attack tries.")] = 500,
     label: o.Label = None,
@@ -121,9 +125,12 @@ def evaluate(
     json: o.Json = False,
 ) -> None:
     """Measure detection and false alarms. Rows that calibration saw are left out."""
+    if html:
+        o.require_writable(html, model, file, data, attacked, other)
     with o.chatter_to_stderr():
         from calibrate import evaluation
         from calibrate.data.sources import open_source
+        from calibrate.page import render_page
         from guard.loading import load_model
 
         result = evaluation.evaluate(
@@ -132,10 +139,15 @@ def evaluate(
             open_source(data, label_column=label),
             attacks=attacks,
             attacked=attacked and open_source(attacked, label_column=label),
+            adaptive=adaptive,
+            other=other,
             fpr=fpr,
             limit=limit,
             seed=seed,
         )
+    if html:
+        with replacing(html) as page:
+            page.write(render_page(result, model.stem).encode())
     o.print_json(result.summary()) if json else text.evaluation(result.summary())
 
 

@@ -51,11 +51,13 @@ def serve(
     """Serve a guarded model over TensorFlow Serving's REST protocol."""
     with _extra("serve"):
         from guard.serving import server
-    from guard import Guard
+    from guard import Guard, backend
     from guard.loading import load_model
     from guard.serving.probing import ProbeWatch, require_images
     from guard.serving.review import ReviewFolder
 
+    if not imports:
+        backend.spare_tensorflow()
     name = name or model.stem
     if "/" in name or ":" in name:
         raise OptionError(f"The name {name!r} cannot stand in a URL. Pass --name, without / or :.")

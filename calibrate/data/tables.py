@@ -46,7 +46,7 @@ def _parse(text: str, path: Path) -> Any:
     if start is None:
         raise DataError(f"{path} is empty.")
     kept = {line: row for line, row in found.items() if line >= start}
-    frame = pd.DataFrame(list(kept.values()), index=list(kept), dtype=str).fillna("")
+    frame = pd.DataFrame(list(kept.values()), index=list(kept)).fillna("").astype(str)
     frame = frame.loc[:, (frame != "").any()]
     header = frame.iloc[0]
     if pd.to_numeric(header.str.replace(",", "."), errors="coerce").notna().all():

@@ -84,7 +84,7 @@ def reconstructions(networks: Parameters, images: Tensor) -> tuple[Tensor, Tenso
         return x
 
     a, (height, width) = networks["a"], images.shape[1:3]
-    code = through(a[1:3], ops.average_pool(through(a[:1], images), 2, padding="same", data_format="channels_last"))
+    code = through(a[1:3], ops.average_pool(through(a[:1], images), 2, 2, padding="same", data_format="channels_last"))
     enlarged = ops.take(ops.take(code, np.arange(height) // 2, axis=1), np.arange(width) // 2, axis=2)
     return through(a[3:], enlarged), through(networks["b"], images)
 

@@ -8,7 +8,7 @@ from guard.parts.features import margin, picked
 from guard.parts.gaussians import fit_class_gaussians, fit_components, projected
 from guard.parts.heads import Parameters
 
-_COMPONENTS = 96
+_COMPONENTS = 64
 
 
 def fit_agreement(layers: list[np.ndarray], logits: np.ndarray, rng: np.random.Generator) -> Parameters:
@@ -51,7 +51,7 @@ def agreement(fit: Parameters, layers: list[Tensor], logits: Tensor, predicted: 
     expected = ops.matmul(values, fit["regression"]) + fit["intercept"]
     error = logits - expected
     sizes = [
-        ops.relu(ops.sum(white * white, axis=2) - picked(nearness, predicted)) + 1,
+        ops.sum((white - ops.einsum("lkc,nc->lnk", fit["means"], predicted)) ** 2, axis=2) + 1,
         ops.relu(unexplained) + fit["floor"],
         ops.mean(error * error, axis=2) + 1e-2,
     ]

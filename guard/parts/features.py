@@ -26,7 +26,11 @@ def on_grid(x: Tensor, shape: Sequence[int], most: int) -> Tensor:
     side = max(positions, default=1)
     while side > 1 and channels * math.prod(min(size, side) for size in positions) > most:
         side = (side + 1) // 2
-    for axis, size in enumerate([*(min(size, side) for size in positions), min(channels, most)], start=1):
+    sizes = [*(min(size, side) for size in positions), min(channels, most)]
+    if len(positions) == 2 and all(x.shape[axis] % sizes[axis - 1] == 0 for axis in (1, 2)):
+        window = x.shape[1] // sizes[0], x.shape[2] // sizes[1]  # Pooling is several times quicker than a mean.
+        x = ops.average_pool(x, window, window, data_format="channels_last") if window != (1, 1) else x
+    for axis, size in enumerate(sizes, start=1):
         x = _averaged(x, axis, size)
     return x
 

@@ -55,10 +55,10 @@ class Head(ABC):
         return to_numpy(self.score(to_tensors(parameters), to_tensors(evidence)))
 
 
-def fit_scaler(rows: np.ndarray) -> Parameters:
+def fit_scaler(rows: np.ndarray, least_spread: float = 1e-4) -> Parameters:
     spread = rows.std(axis=0, dtype=np.float64)
     # A column that is constant on clean data must not blow rounding error up into a score.
-    floor = 1e-3 * np.abs(rows).mean(axis=0) + 1e-4
+    floor = 1e-3 * np.abs(rows).mean(axis=0) + least_spread
     return {"centre": rows.mean(axis=0).astype(np.float32), "gain": (1 / np.maximum(spread, floor)).astype(np.float32)}
 
 

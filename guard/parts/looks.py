@@ -11,6 +11,7 @@ from guard.parts.agreement import compressed
 from guard.parts.features import margin, picked
 from guard.parts.heads import Parameters, bounded_iterations, fit_scaler, scaled
 from guard.parts.patches import filtered, patch_covariance, wiener_filter
+from guard.run import top_class
 
 _SIDE, _TRIAL_ROWS = 5, 160
 
@@ -23,7 +24,7 @@ def looked_at(look: Parameters, images: Tensor) -> Tensor:
 def fall(before: Tensor, after: Tensor, predicted: Tensor) -> Tensor:
     """How the logits moved between the two looks."""
     change, lead = before - after, margin(after, predicted)
-    runner_up = ops.one_hot(ops.argmax(before - 1e9 * predicted, axis=1), before.shape[1], dtype="float32")
+    runner_up = ops.one_hot(top_class(before - 1e9 * predicted), before.shape[1], dtype="float32")
     top = ops.top_k(after, 2)[0]
     columns = [lead, compressed(lead), picked(change, predicted), picked(change, runner_up), ops.min(change, axis=1)]
     return ops.stack(

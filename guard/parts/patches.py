@@ -71,9 +71,10 @@ def patch_statistics(fit: Parameters, images: Tensor) -> Tensor:
     """For each band of whitened 3x3 patches: the log response on average, at its peak, and by region."""
     responses = ops.abs(ops.conv(images, fit["filters"], fit["stride"], data_format="channels_last"))
     region = tuple(min(3, size) for size in responses.shape[1:3])
-    local = ops.log(ops.average_pool(responses, region, region, data_format="channels_last") + 0.03)
-    overall = ops.log(ops.stack([ops.mean(responses, (1, 2)), ops.max(responses, (1, 2))], axis=1) + 1e-2)
-    statistics = ops.concatenate(
-        [overall, ops.stack([ops.mean(local, (1, 2)), ops.min(local, (1, 2))], axis=1)], axis=1
+    means, peaks = (
+        pool(responses, region, region, data_format="channels_last") for pool in (ops.average_pool, ops.max_pool)
     )
+    local = ops.log(means + 0.03)
+    overall = [ops.log(found + 1e-2) for found in (ops.mean(means, (1, 2)), ops.max(peaks, (1, 2)))]
+    statistics = ops.stack([*overall, ops.mean(local, (1, 2)), ops.min(local, (1, 2))], axis=1)
     return flattened(ops.matmul(statistics, fit["bands"]))

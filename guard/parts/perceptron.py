@@ -19,7 +19,7 @@ class Perceptron(Head):
     def fit(self, lessons: Lessons) -> Parameters:
         from sklearn.neural_network import MLPClassifier
 
-        scaler = fit_scaler(lessons.evidence)
+        scaler = fit_scaler(lessons.evidence, least_spread=0.05)  # Evidence is in logs or logits.
         rows, batch = scaled(scaler, lessons.evidence), min(256, len(lessons.evidence))
         members = []
         for _ in range(_MEMBERS):

@@ -16,7 +16,8 @@ def edge_padded(images: Tensor, before: int, after: int) -> Tensor:
 
 
 def bit_depth(unit: Tensor, bits: int) -> Tensor:
-    return ops.round(unit * (2**bits - 1)) / (2**bits - 1)
+    """Its gradient is the identity's, so that an adaptive attack is not flattered by a zero one."""
+    return ops.stop_gradient(ops.round(unit * (2**bits - 1)) / (2**bits - 1)) + (unit - ops.stop_gradient(unit))
 
 
 def median_2x2(images: Tensor) -> Tensor:
