@@ -39,7 +39,7 @@ class Victim:
     def _halves(self) -> list[tuple[np.ndarray, np.ndarray]]:
         with np.load(self.folder / f"{self.name}.npz") as stored:
             x, y = stored["x_test"], stored["y_test"]
-        x = x / np.float32(255) if x.dtype == np.uint8 else x
+        x = x / np.float32(255) if x.dtype == np.uint8 else x.astype(np.float32)
         return list(zip(np.array_split(x, 2), np.array_split(y, 2), strict=True))
 
     @property

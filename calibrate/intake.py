@@ -20,6 +20,11 @@ from guard.pixels import scale_named
 from guard.run import Subject
 
 _SAMPLE_ROWS = 128
+_READINGS = {
+    "one_logit": "The one linear output is read as a logit, and an attack as a change of its sign. If this is a "
+    "regression model, the guard does not protect it.",
+    "multi_label": "The outputs are read as independent labels. The figures are for attacks that change the top one.",
+}
 
 
 def take_in(
@@ -50,7 +55,7 @@ def take_in(
     subject, data = subject.with_inputs(inputs), replace(data, inputs=inputs)
     if data.labels is not None:
         _require_agreement(subject.logits(data.valid(rows)).argmax(axis=1), data.labels[rows], subject.anatomy.classes)
-    return subject, data, source.notes
+    return subject, data, [*source.notes, *filter(None, [_READINGS.get(subject.anatomy.output_kind)])]
 
 
 def _runnable(data: Dataset, rows: np.ndarray) -> list[np.ndarray]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import keras
 import numpy as np
 
 from guard.backend import bare_forms
@@ -30,17 +31,23 @@ def mean_seconds(
     return {name: total / rounds / len(batches) for name, total in totals.items()}
 
 
+def bare_calls(model: keras.Model, batch: Any) -> dict[str, Callable[[Any], Any]]:
+    """The compiled forms of the unguarded model that run on this batch."""
+    calls = {}
+    for index, form in enumerate(bare_forms(lambda x: apply_model(model, x))):
+        with suppress(Exception):  # XLA cannot compile every model.
+            form(batch)
+            calls[f"bare {index}"] = form
+    return calls
+
+
 def measure_cost(guard: Guard, x: Any, batch_size: int, rounds: int = 1) -> dict[str, float]:
     """The mean time of `guard.check` over batches of x. A median would hide the second look."""
     inputs = guard.calibration.inputs
     flat = [field.admit(part)[0] for field, part in zip(inputs.fields, inputs.flatten(x), strict=True)]
     starts = range(0, len(flat[0]) - batch_size + 1, batch_size)
     batches = [inputs.pack([part[at : at + batch_size] for part in flat]) for at in starts]
-    calls: dict[str, Callable[[Any], Any]] = {"guard": guard.warmup(batch_size).check}
-    for index, form in enumerate(bare_forms(lambda batch: apply_model(guard.model, batch))):
-        with suppress(Exception):  # XLA cannot compile every model.
-            form(batches[0])
-            calls[str(index)] = form
+    calls = {"guard": guard.warmup(batch_size).check, **bare_calls(guard.model, batches[0])}
     seconds = mean_seconds(calls, batches, rounds)
     guarded, bare = seconds.pop("guard"), float(np.min([*seconds.values(), np.inf]))
     return {

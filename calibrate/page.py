@@ -116,13 +116,11 @@ def _chart(lines: Sequence[tuple[np.ndarray, np.ndarray, str]], across: str, up:
     parts = [f'<text x="245" y="286" text-anchor="middle">{across}</text>']
     parts.append(f'<text transform="translate(11 130) rotate(-90)" text-anchor="middle">{up}</text>')
     for share in (0.001, 0.01, 0.1, 1):
-        parts.append(
-            f'<path d="M{x(share)} 10V250" stroke="#ddd"/><text x="{x(share)}" y="267" text-anchor="middle">{share * 100:g}%</text>'
-        )
+        parts.append(f'<path d="M{x(share)} 10V250" stroke="#ddd"/>')
+        parts.append(f'<text x="{x(share)}" y="267" text-anchor="middle">{share * 100:g}%</text>')
     for share in (0, 0.25, 0.5, 0.75, 1):
-        parts.append(
-            f'<path d="M50 {y(share)}H440" stroke="#ddd"/><text x="46" y="{y(share) + 4}" text-anchor="end">{share:.0%}</text>'
-        )
+        parts.append(f'<path d="M50 {y(share)}H440" stroke="#ddd"/>')
+        parts.append(f'<text x="46" y="{y(share) + 4}" text-anchor="end">{share:.0%}</text>')
     parts.append(f'<path d="M{x(budget)} 10V250" stroke="#222" stroke-dasharray="4"/>')
     for xs, ys, colour in lines:
         points = " ".join(f"{x(a)},{y(b)}" for a, b in zip(xs, ys, strict=True))

@@ -42,6 +42,7 @@ def survey(
         )
     taps = _taps(recorder, members, len(probe[0]), site or _source_of(answers, recorder), inputs.field.channels_first)
     chosen = resolve_layers(taps, layers) if layers else _block_ends(taps, members)
+    kind = "one_logit" if kind == "logits" and answers.shape[1] == 1 else kind
     return Anatomy(taps, chosen, position, kind, max(2, answers.shape[1]), list(site) if site else None, inside)
 
 

@@ -35,7 +35,7 @@ class Anatomy:
     output: int
     """Which of the model's flattened outputs is the classification."""
     output_kind: str
-    """`softmax`, `log_softmax`, `logits`, `sigmoid` (one unit) or `multi_label`."""
+    """`softmax`, `log_softmax`, `logits` or `multi_label`; with one unit, `sigmoid` or `one_logit`."""
     classes: int
     logits_site: list[int] | None
     """Where the logits can be read, if not from the output itself."""

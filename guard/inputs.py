@@ -41,10 +41,6 @@ class Field:
     def scale(self) -> Scale:
         return SCALES[str(self.pixels)]
 
-    @property
-    def open_shape(self) -> list[int | None]:
-        return [None if axis in self.free_axes else size for axis, size in enumerate(self.shape)]
-
     @cached_property
     def valid_range(self) -> tuple[float, float]:
         if self.kind == "image":
@@ -61,7 +57,7 @@ class Field:
         if array.shape[1:] == (*self.shape, 1) or (self.shape[-1:] == [1] and array.ndim == len(self.shape)):
             array = array[..., 0] if array.ndim > len(self.shape) else array[..., None]  # As Keras allows.
         if not self.fits(array.shape[1:]):
-            expected = ", ".join(str(size or "any") for size in self.open_shape)
+            expected = ", ".join("any" if axis in self.free_axes else str(n) for axis, n in enumerate(self.shape))
             hint = " For a single input, add the batch axis: x[None]." if self.fits(np.shape(x)) else ""
             raise DataError(f"The model takes batches of shape (n, {expected}). Received: {np.shape(x)}.{hint}")
         return array

@@ -25,7 +25,8 @@ own = calibrate(model, np.load(clean)["x"][:300], fpr=0.05, report=False, verbos
 own.save(f"{folder}/own.joblib")
 hostile = attack(model, x[:32], attack="pgd:eps=0.2", verbose=False).x
 there = Guard(model, own)
-np.savez(f"{folder}/found.npz", labels=verdict.labels, own=there.check(x).labels, caught=there.check(hostile).rejected, **verdict.scores)
+found = {"labels": verdict.labels, "own": there.check(x).labels, "caught": there.check(hostile).rejected}
+np.savez(f"{folder}/found.npz", **found, **verdict.scores)
 """
 
 

@@ -135,7 +135,7 @@ def test_supplied_attacks_are_learnt_and_reported(model, data):
 
 def test_evaluate_leaves_out_what_calibration_saw(model, calibration, data, attacked):
     x, y = np.concatenate([data.clean.x[:100], data.fresh.x]), np.concatenate([data.clean.y[:100], data.fresh.y])
-    found = evaluate(model, calibration, x, y, attacks="fgsm:eps=0.2", attacked=attacked.x, limit=64, verbose=False)
+    found = evaluate(model, calibration, x, y, attacks="fgsm:eps=0.2", attacked=attacked, limit=64, verbose=False)
     summary = found.summary()
     assert summary["left_out"] == 100 and summary["false_alarms"]["count"] == len(data.fresh.x)
     assert [row["name"] for row in summary["detection"]] == ["fgsm:eps=0.2", "supplied"]

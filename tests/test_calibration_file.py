@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from guard import Calibration, CalibrationError, GuardError, storage
 from guard.schema import to_plain
-from tests.helpers import copy_of, private_guard, quick
+from tests.helpers import ROOT, copy_of, private_guard, quick
 
 
 @pytest.fixture(scope="module")
@@ -147,3 +147,12 @@ def test_an_interrupted_save_leaves_the_old_file_whole(calibration, tmp_path, mo
     with pytest.raises((KeyboardInterrupt, GuardError)):
         calibration.save(tmp_path / "guard.joblib")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "tests/fixtures").glob("format-*")), ids=lambda folder: folder.name)
+def test_every_released_format_still_gives_its_verdicts(folder):
+    model, expected = keras.saving.load_model(folder / "model.keras"), np.load(folder / "verdict.npz")
+    verdict = private_guard(model, folder / "guard.joblib").check(expected["x"])
+    assert len(verdict.scores) == 10 and np.array_equal(verdict.labels, expected["labels"])
+    for name, scores in verdict.scores.items():
+        np.testing.assert_allclose(scores, expected[name], rtol=2e-3, atol=5e-3 * scores.std(), err_msg=name)

@@ -61,7 +61,8 @@ from concurrent.futures import ThreadPoolExecutor
 from ray import serve
 from guard.serving.ray import application
 model, calibration, inputs, port = sys.argv[1:]
-ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=10**8, log_to_driver=False)
+ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1",
+         object_store_memory=10**8, log_to_driver=False)
 try:
     serve.start(http_options={"port": int(port)})
     serve.run(application(model, calibration, replicas=2))

@@ -10,6 +10,7 @@ import numpy as np
 from calibrate.attacks.catalogue import attack_named
 from calibrate.attacks.target import Origins, Target
 from calibrate.data.dataset import Dataset
+from calibrate.data.sources import Labelled
 from calibrate.examples import attackable
 from calibrate.intake import take_in
 from calibrate.progress import Progress
@@ -23,13 +24,9 @@ Perturb = Callable[[Target, Origins, np.random.Generator], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
-class Attacked:
+class Attacked(Labelled):
     """The attacks that turned a right answer into a wrong one."""
 
-    x: Any
-    """As the model takes them."""
-    y: np.ndarray
-    """Their right classes."""
     source: np.ndarray
     """The row of the data that each came from."""
     linf: np.ndarray

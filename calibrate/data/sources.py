@@ -25,6 +25,16 @@ _IMAGE_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".p
 _UNREADABLE_IMAGE_SUFFIXES = {".avif", ".heic", ".heif"}
 
 
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """Inputs that carry their own labels, as the result of `calibrate.attack` does."""
+
+    x: Any
+    """As the model takes them."""
+    y: np.ndarray
+    """Their right classes."""
+
+
 @dataclass(frozen=True)
 class Source:
     """Data as it was found, before it is fitted to a model."""
@@ -50,6 +60,8 @@ def open_source(x: Any, y: Any = None, label_column: str | None = None) -> Sourc
         source = x
     elif isinstance(x, str | os.PathLike):
         source = _open_path(Path(x), label_column)
+    elif isinstance(x, Labelled):
+        source = Source(x.x, x.y)
     elif hasattr(x, "columns"):
         source = Source(*without_labels(x, label_column))
     else:

@@ -27,10 +27,6 @@ class _Job:
     def __len__(self) -> int:
         return len(self.batch[0])
 
-    def joins(self, other: "_Job") -> bool:
-        shapes = zip(self.batch, other.batch, strict=True)
-        return self.guard is other.guard and all(mine.shape[1:] == theirs.shape[1:] for mine, theirs in shapes)
-
 
 class Batcher:
     """Use it from one event loop. `on_batch(verdict, seconds)` sees each guarded call."""
@@ -59,7 +55,7 @@ class Batcher:
         while self._jobs:
             jobs = [self._jobs.popleft()]
             rows = len(jobs[0])
-            while self._jobs and rows + len(self._jobs[0]) <= _BATCH_ROWS and jobs[0].joins(self._jobs[0]):
+            while self._jobs and rows + len(self._jobs[0]) <= _BATCH_ROWS and jobs[0].guard is self._jobs[0].guard:
                 jobs.append(self._jobs.popleft())
                 rows += len(jobs[-1])
             await self._answer(jobs)

@@ -49,12 +49,12 @@ def from_json_body(body: bytes, guard: Guard, limits: Limits) -> Query:
             raise DataError("A 'b64' value is not valid Base64.") from None
 
     x = {key: column(rows) for key, rows in x.items()} if isinstance(x, dict) else column(x)
-    return Query(guard.calibration.inputs.flatten(x), by_column)
+    return Query(_batch(x, guard), by_column)
 
 
 def from_images(files: list[bytes], guard: Guard, limits: Limits) -> Query:
     _require_batch(len(files), limits)
-    return Query(guard.calibration.inputs.flatten(_images(files, guard, limits)))
+    return Query(_batch(_images(files, guard, limits), guard))
 
 
 def from_npy(body: bytes, guard: Guard, limits: Limits) -> Query:
@@ -65,9 +65,19 @@ def from_npy(body: bytes, guard: Guard, limits: Limits) -> Query:
         x = np.frombuffer(body, dtype, math.prod(shape), stream.tell()).reshape(shape, order="F" if fortran else "C")
     except Exception:  # The header is a Python literal, whose parser fails in many ways.
         raise DataError("The body is not a whole .npy array of numbers.") from None
-    batch = guard.calibration.inputs.flatten(x)
+    batch = _batch(x, guard)
     _require_batch(len(x), limits)
     return Query(batch)
+
+
+def _batch(x: Any, guard: Guard) -> list[np.ndarray]:
+    """Only at the calibrated size: the budget holds there, and every other size would cost a compilation."""
+    inputs = guard.calibration.inputs
+    batch = inputs.flatten(x)
+    for field, part in zip(inputs.fields, batch, strict=True):
+        if list(part.shape[1:]) != field.shape:
+            raise DataError(f"Resize or pad each input to the shape {tuple(field.shape)}. Received: {part.shape[1:]}.")
+    return batch
 
 
 def _is_binary(value: Any) -> bool:
@@ -128,7 +138,7 @@ def metadata(guard: Guard) -> dict[str, Any]:
     inputs, empty = guard.calibration.inputs, guard.check(iter(()))
     signature = {
         "inputs": {
-            name: described(name, field.dtype, [size or -1 for size in field.open_shape])
+            name: described(name, field.dtype, field.shape)
             for name, field in zip(inputs.keys or ["inputs"], inputs.fields, strict=True)
         },
         "outputs": {

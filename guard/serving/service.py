@@ -25,6 +25,7 @@ from guard.wrapper import Guard
 
 logger = logging.getLogger("guard")
 _ROUTE = re.compile(r"/v1/models/(?P<name>[^/:]+)(/versions/(?P<version>\d+))?(?P<verb>:predict|/metadata|)")
+_MOST_READING = 128
 _SMALL_BODY = 2**17  # Parsed on the event loop, which is quicker than handing it to a thread.
 
 
@@ -42,7 +43,7 @@ class Service:
         self.guard, self._limits, self._scrape, self._probes = guard, limits, scrape, probes
         self._batcher = Batcher(limits.queue, on_batch)
         self._readers = ThreadPoolExecutor(2, "guard-read")  # Few, to bound the memory of decoded images.
-        self._held_bytes = 0
+        self._held_bytes = self._reading = 0
 
     async def respond(self, request: Request) -> Response:
         try:
@@ -143,7 +144,13 @@ class Service:
         return files
 
     async def _in_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
+        if self._reading >= min(self._limits.queue, _MOST_READING):
+            raise Refusal(503, "Too many requests are waiting to be decoded. Try again shortly.")
+        self._reading += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._readers, function, *arguments)
+        finally:
+            self._reading -= 1
 
 
 def require_local(request: Request) -> None:
