@@ -17,7 +17,8 @@ from guard.serving.probing import ProbeWatch
 
 def main(folder: Path, name: str, attacks: int = 10) -> None:
     victim, watch = Victim(folder, name), ProbeWatch(seed=0)
-    (x, y), flags = victim.test, []
+    x, y = victim.test
+    flags: list[bool] = []
     model = tf.function(victim.model, input_signature=[tf.TensorSpec((None, *x.shape[1:]))])
 
     def levels(images: np.ndarray) -> np.ndarray:

@@ -160,6 +160,7 @@ def gradient(function: Callable[[Tensor], tuple[Tensor, Any]], x: Tensor) -> tup
 
 def bare_forms(forward: Callable[[Any], Any]) -> list[Callable[[Any], Any]]:
     """The ways in which a user could compile an unguarded model. Cost is measured against the fastest."""
+    forms: list[Callable[[Any], Any]]
     if NAME == "jax":
         import jax
 
@@ -179,19 +180,16 @@ def bare_forms(forward: Callable[[Any], Any]) -> list[Callable[[Any], Any]]:
     return [fetching(form) for form in forms]
 
 
-def traceable(call: Callable[..., Any]) -> Callable[..., Any]:
+def traceable(layer: keras.Layer, method: str) -> Callable[..., Any]:
     """A layer's `call` in the form to run while tracing."""
-    # A call under @tf.function would hide its layers, and read the live weights in place of the snapshot.
-    call = getattr(call, "python_function", call)
-    if NAME != "tensorflow" or getattr(call, "__module__", "").startswith("keras."):
-        return call
+    plain = getattr(getattr(type(layer), method), "python_function", None)
+    if plain is None:
+        return getattr(layer, method)
     import tensorflow as tf
 
-    # Users' layers may branch on tensors. Converting only them keeps tracing quick.
-    if tf.executing_eagerly():
-        return call
+    # Under its own @tf.function, a call would hide its layers and read live weights. It may rely on AutoGraph.
     context = tf.__internal__.autograph.control_status_ctx()
-    return tf.__internal__.autograph.tf_convert(call, type(context)(type(context.status).ENABLED))
+    return tf.__internal__.autograph.tf_convert(plain.__get__(layer), type(context)(type(context.status).ENABLED))
 
 
 def spare_tensorflow() -> None:

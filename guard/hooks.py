@@ -74,7 +74,7 @@ def hooked(model: keras.Layer, listener: Listener) -> Iterator[None]:
 
     def install(index: int, layer: keras.Layer) -> None:
         method = "quantized_call" if getattr(layer, "quantization_mode", None) else "call"
-        call, activation = traceable(getattr(layer, method)), vars(layer).get("activation")
+        call, activation = traceable(layer, method), vars(layer).get("activation")
 
         def watched_call(*args: Any, **kwargs: Any) -> Any:
             output = call(*args, **kwargs)

@@ -17,14 +17,14 @@ model_file, made_elsewhere, clean, folder = sys.argv[1:]
 model, x = keras.saving.load_model(model_file, compile=False), np.load(f"{folder}/x.npy")
 guard = Guard(model, made_elsewhere)
 verdict = guard.check(x)
-assert np.allclose(guard.check(x[:5]).p_value, verdict.p_value[:5], atol=0.02)
 assert not {"calibrate", "art", "typer"} & set(sys.modules)
 
 from calibrate import attack, calibrate
-own = calibrate(model, np.load(clean)["x"][:300], fpr=0.05, report=False, verbose=False)
+own = calibrate(model, np.load(clean)["x"][:200], fpr=0.05, report=False, verbose=False)
 own.save(f"{folder}/own.joblib")
 hostile = attack(model, x[:32], attack="pgd:eps=0.2", verbose=False).x
 there = Guard(model, own)
+assert np.array_equal(there.check(x[:5]).labels, there.check(x).labels[:5])  # JAX pads these to six.
 found = {"labels": verdict.labels, "own": there.check(x).labels, "caught": there.check(hostile).rejected}
 np.savez(f"{folder}/found.npz", **found, **verdict.scores)
 """

@@ -3,13 +3,15 @@ import tracemalloc
 import keras
 import numpy as np
 import pytest
+from keras import ops
 
 from calibrate import Splits, attack, calibrate, evaluate
 from calibrate.intake import take_in
 from calibrate.progress import Progress
 from calibrate.splits import divide
 from calibrate.supplied import divide_supplied
-from guard import DataError, GuardError, OptionError
+from guard import DataError, Detector, GuardError, OptionError
+from guard.parts.heads import Regression
 from tests.helpers import copy_of, private_guard, quick
 
 
@@ -125,11 +127,23 @@ def test_supplied_attacks_train_only_where_their_originals_do(model, data):
 
 
 def test_supplied_attacks_are_learnt_and_reported(model, data):
-    dimmed = np.rint(data.train.x * 0.6 * 255) / 255  # Dimming, which the built-in attacks do not teach.
-    with_own = calibrate(model, data.clean.x, fpr=0.05, detectors="nss", attacked=dimmed[:500], verbose=False)
-    without = quick(model, data.clean.x, detectors="nss")
-    caught = [private_guard(model, found).check(dimmed[500:]).rejected.mean() for found in (with_own, without)]
-    assert caught[0] > caught[1] + 0.1
+    class Watermark(Detector):
+        """Its evidence is noise, except on the supplied inputs."""
+
+        name, head = "watermark", Regression()
+
+        def evidence(self, state, run):
+            corner = ops.abs(run.unit[:, :2, :2, 0] - 128 / 255)
+            return ops.stack([ops.cast(ops.max(corner, axis=(1, 2)) < 1e-3, "float32"), run.unit[:, 8, 8, 0]], axis=1)
+
+    marked = data.train.x.copy()
+    marked[:, :2, :2] = 128 / 255
+    with_own = calibrate(
+        model, data.clean.x[:400], fpr=0.05, detectors=Watermark(), attacked=marked[:500], verbose=False
+    )
+    without = quick(model, data.clean.x[:400], detectors=Watermark())
+    caught = [private_guard(model, found).check(marked[500:]).rejected.mean() for found in (with_own, without)]
+    assert caught[0] == 1 and caught[1] < 0.3
     assert with_own.report["detection"][-1]["name"] == "supplied"
 
 

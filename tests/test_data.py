@@ -158,6 +158,7 @@ def test_tables_as_spreadsheets_save_them(tmp_path, text):
         (b'a,b\n1,"1,234"\n2,3\n', "Row 2, column 'b' holds '1,234'"),
         (b"a,b\n1,2\n3,4 kg\n", "Row 3, column 'b'"),
         (b"a,b\n1,2\n#DIV/0!,4\n", "Row 3, column 'a'"),
+        (b"a;b\n1;52.000\n2;310\n", "decimals or thousands"),
         (b"a,a\n1,2\n", "two columns"),
         (b"a,b\n1,2\n1,2\n3,4,5\n", "no name"),
         ("a,b\n1,2\n".encode("utf-16"), "CSV UTF-8"),

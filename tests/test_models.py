@@ -274,7 +274,7 @@ def test_a_keras_application_with_its_own_preprocessing():
 def test_a_keras_hub_classifier_agrees_with_predict():
     hub = pytest.importorskip("keras_hub")
     keras.utils.set_random_seed(0)
-    backbone = hub.models.ResNetBackbone([16], [3], [64, 16], [1, 1], [1, 2], "basic_block")
+    backbone = hub.models.ResNetBackbone([64], [3], [64, 16], [1, 1], [1, 2], "basic_block")
     converter = hub.layers.ResNetImageConverter(image_size=(12, 12), scale=1 / 64, offset=-2.0)
     model = hub.models.ResNetImageClassifier(
         backbone, 10, preprocessor=hub.models.ResNetImageClassifierPreprocessor(converter)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,12 @@ def _parse(text: str, path: Path) -> Any:
     if start is None:
         raise DataError(f"{path} is empty.")
     kept = {line: row for line, row in found.items() if line >= start}
+    dotted = [cell for row in list(kept.values())[1:] for cell in row if "." in cell] if separator == ";" else []
+    if dotted and all(re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+", cell) for cell in dotted):
+        raise DataError(
+            f"In {path}, the point in {dotted[0]!r} could mark decimals or thousands. Save it without thousands "
+            "separators, or with commas between the columns."
+        )
     frame = pd.DataFrame(list(kept.values()), index=list(kept)).fillna("").astype(str)
     frame = frame.loc[:, (frame != "").any()]
     header = frame.iloc[0]

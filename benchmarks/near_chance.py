@@ -1,0 +1,38 @@
+"""Is a weak detector's method or its code at fault? python -m benchmarks.near_chance FOLDER VICTIM
+
+Sound code shows it in two ways: the detector works on weaker PGD, and an independent implementation fails alike.
+"""
+
+from pathlib import Path
+
+import typer
+
+from benchmarks.detection import auroc
+from benchmarks.plain import Plain, predict
+from benchmarks.results import record
+from benchmarks.victims import EIGHT, Victim
+
+
+def main(folder: Path, name: str, clean: int = 500) -> None:
+    victim = Victim(folder, name)
+    guard = victim.guard(victim.calibration(EIGHT))
+    plain = Plain(victim.model, victim.clean[0][:1000], victim.clean[1][:1000], guard.calibration.anatomy.chosen)
+    squeezing, rejection = plain.fs(), plain.dnr()
+    sets = {"clean": victim.test[0][:clean]}
+    sets |= {spec: victim.attacked(spec, 100) for spec in ("bim:eps=1/255:steps=4", "pgd:eps=2/255")}
+    sets["pgd:eps=8/255"] = victim.attacked("pgd:eps=8/255", 300)
+    scores = {}
+    for title, x in sets.items():
+        answers = predict(victim.model, x)
+        independent = {"plain_fs": squeezing(x, answers), "plain_dnr": -rejection(x, answers).max(axis=1)}
+        scores[title] = {**guard.check(x).scores, **independent, "softmax_doubt": 1 - answers.max(axis=1)}
+    usual = scores.pop("clean")
+    rows = [
+        {"inputs": title, "count": len(sets[title]), **{it: auroc(usual[it], found[it]) for it in usual}}
+        for title, found in scores.items()
+    ]
+    record("near_chance", {"victim": name}, rows)
+
+
+if __name__ == "__main__":
+    typer.run(main)
