@@ -7,24 +7,25 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.detection import auroc
+from benchmarks.detection import CORE, auroc
 from benchmarks.plain import Plain, predict
 from benchmarks.results import record
 from benchmarks.victims import EIGHT, Victim
 
 
-def main(folder: Path, name: str, clean: int = 500) -> None:
+def main(folder: Path, name: str, clean: int = 400) -> None:
     victim = Victim(folder, name)
     guard = victim.guard(victim.calibration(EIGHT))
     plain = Plain(victim.model, victim.clean[0][:1000], victim.clean[1][:1000], guard.calibration.anatomy.chosen)
-    squeezing, rejection = plain.fs(), plain.dnr()
+    squeezing, rejection, invariants = plain.fs(), plain.dnr(), plain.nic()
     sets = {"clean": victim.test[0][:clean]}
-    sets |= {spec: victim.attacked(spec, 100) for spec in ("bim:eps=1/255:steps=4", "pgd:eps=2/255")}
-    sets["pgd:eps=8/255"] = victim.attacked("pgd:eps=8/255", 300)
+    sets["bim:eps=1/255:steps=4"] = victim.attacked("bim:eps=1/255:steps=4", 200)
+    sets |= {spec: victim.attacked(spec, CORE["other"][spec]) for spec in ("pgd:eps=8/255", "deepfool")}
     scores = {}
     for title, x in sets.items():
         answers = predict(victim.model, x)
         independent = {"plain_fs": squeezing(x, answers), "plain_dnr": -rejection(x, answers).max(axis=1)}
+        independent["plain_nic"] = -invariants(x, answers)
         scores[title] = {**guard.check(x).scores, **independent, "softmax_doubt": 1 - answers.max(axis=1)}
     usual = scores.pop("clean")
     rows = [

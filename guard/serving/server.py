@@ -124,6 +124,7 @@ async def _reload_on_request(
             continue
         logger.info("Reloaded the model and its calibration.")
         _RELOADS.labels(service.guard.name, "ok").inc()
+        await asyncio.sleep(_WATCH_SECONDS)  # Until requests in progress have let go of the old guard.
         gc.unfreeze()
         gc.collect()
         gc.freeze()

@@ -1,0 +1,69 @@
+"""Rewrite the tables of docs/benchmarks.md from the result files: python -m benchmarks.document"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from benchmarks.results import RESULTS
+from benchmarks.victims import EIGHT
+
+PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+
+
+def read(name: str) -> pd.DataFrame:
+    return pd.read_csv(RESULTS / f"{name}.csv").replace(EIGHT, "eight")
+
+
+def markdown(frame: pd.DataFrame) -> str:
+    def cell(value: Any) -> str:
+        if pd.isna(value) or not isinstance(value, float):
+            return "" if pd.isna(value) else str(value)
+        return f"{value:,.0f}" if value >= 100 or value.is_integer() else f"{value:.{1 if value >= 10 else 2}f}"
+
+    rows = [list(frame.columns), ["---"] * frame.shape[1], *frame.itertuples(index=False)]
+    return "".join(f"| {' | '.join(map(cell, row))} |\n" for row in rows)
+
+
+def rates(detectors: str) -> pd.DataFrame:
+    found = read("rates").query("detectors == @detectors and seed == 0")
+    at_5 = [f"{row.at_5:.1%} ({row.low:.1%}-{row.high:.1%})" for row in found.itertuples()]
+    columns = {"rejected at 5%": at_5, "at 1%": found["at_1"].map("{:.1%}".format)}
+    return found[["victim", "inputs", "count"]].assign(**columns)
+
+
+def interfaces() -> pd.DataFrame:
+    found = read("interfaces").dropna(subset="batch").query("interface != 'bare script'")
+    found["shown"] = [f"{r.ms:,.1f} ms" if r.interface == "bare" else f"{r.ratio:.2f}" for r in found.itertuples()]
+    found["column"] = [f"{row.victim}, {row.batch:.0f}" for row in found.itertuples()]
+    table = found.pivot(index="interface", columns="column", values="shown")
+    return table.loc[found["interface"].unique(), found["column"].unique()].reset_index()
+
+
+def start_up() -> pd.DataFrame:
+    found = read("interfaces").query("batch.isna() or (batch == 1 and peak_mb.notna())")
+    return found.assign(seconds=found["ms"] / 1e3)[["victim", "interface", "seconds", "peak_mb"]]
+
+
+DERIVED: dict[str, Callable[[], pd.DataFrame]] = {
+    "fusion": lambda: rates("fusion"),
+    "eight": lambda: rates("eight"),
+    "calibration": lambda: read("calibration").drop(columns="seed"),
+    "interfaces": interfaces,
+    "start_up": start_up,
+    "overload": lambda: read("overload").melt(var_name="measure"),
+}
+
+
+def main() -> None:
+    def table(match: re.Match[str]) -> str:
+        name = match[1]
+        return f"<!-- {name} -->\n{markdown(DERIVED[name]() if name in DERIVED else read(name))}"
+
+    PAGE.write_text(re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", table, PAGE.read_text()))
+
+
+if __name__ == "__main__":
+    main()
