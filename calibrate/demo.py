@@ -12,7 +12,7 @@ from calibrate.attacks.runner import attack
 from calibrate.cli import text
 from calibrate.pipeline import calibrate
 from guard import Guard, Rejected
-from guard.errors import OptionError
+from guard.files import require_new_folder
 
 _SIDE = 16
 
@@ -50,8 +50,8 @@ def train_classifier(x: np.ndarray, y: np.ndarray) -> keras.Model:
 
 
 def run_demo(keep: Path | None) -> None:
-    if keep and keep.exists() and (not keep.is_dir() or any(keep.iterdir())):
-        raise OptionError(f"{keep} already exists. Name a new or empty folder.")
+    if keep:
+        require_new_folder(keep)
     x, y = digits()
     train, clean, fresh = slice(0, 600), slice(600, 1500), slice(1500, None)
     print("1. Training a small classifier on 600 handwritten digits.", flush=True)

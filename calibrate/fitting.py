@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import tree
@@ -26,6 +26,13 @@ _MOST_SAMPLE_VALUES = 2**25
 _FEWEST_ATTACKS = 20
 
 
+class Fit(NamedTuple):
+    detectors: list[Fitted]
+    decision: Decision
+    threshold_labels: np.ndarray
+    threshold_scores: np.ndarray
+
+
 class Fitting:
     def __init__(self, target: Target, data: Dataset, rows: Rows, rng: np.random.Generator, progress: Progress) -> None:
         self._subject, self._data, self._rows, self._progress = target.subject, data, rows, progress
@@ -33,7 +40,7 @@ class Fitting:
         self._workshop = Workshop(target, data, rows.reference, attack_rng, progress)
         self._secret = int(self._rng.integers(2**63))
 
-    def fit(self, detectors: list[Detector], supplied: Supplied | None) -> tuple[Scorer, Decision]:
+    def fit(self, detectors: list[Detector], supplied: Supplied | None) -> Fit:
         fitted = self._fit_evidence(detectors)
         fitted = self._fit_heads(fitted, supplied)
         with self._progress.stage("threshold"):
@@ -47,8 +54,7 @@ class Fitting:
             labels, scores = concatenate([held, known])
             _require_finite(fitted, np.concatenate([scores, threshold[1]]).T)
             decision = Decision.fit(held[1], scores, labels, self._subject.anatomy.classes)
-        self.threshold_labels, self.threshold_scores = threshold
-        return scorer, decision.with_threshold(threshold[1], threshold[0])
+        return Fit(fitted, decision.with_threshold(threshold[1], threshold[0]), *threshold)
 
     def _rng_for(self, detector: Detector, purpose: int) -> np.random.Generator:
         """Its own stream, so that a detector fits the same alone and in company."""

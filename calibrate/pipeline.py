@@ -73,18 +73,16 @@ def calibrate(
         rows = divide(hashes, fpr, splits, rng)
         supplied = None if attacked is None else divide_supplied(attacked, subject, data, rows, rng, progress)
         fingerprint, target = Fingerprint.of(model, subject.inputs), Target(subject)
-    fitting = Fitting(target, data, rows, rng, progress)
-    scorer, decision = fitting.fit(chosen, supplied)
-    saved = [SavedDetector(detector.name, detector.options, state) for detector, state in scorer.fitted]
+    fitted, decision, labels, scores = Fitting(target, data, rows, rng, progress).fit(chosen, supplied)
+    saved = [SavedDetector(detector.name, detector.options, state) for detector, state in fitted]
     calibration = Calibration(
         float(fpr), subject.inputs, subject.anatomy, fingerprint, saved, decision, seen, data.class_names, {}
     )
-    labels = fitting.threshold_labels
     notes += _data_notes(data, len(seen), labels, rows, subject.anatomy.classes)
     notes += [f"{entry.name}: {note}" for entry in saved for note in entry.state.get("notes", ())]
     findings: dict[str, Any] = {
         "rows": {name: len(part) for name, part in vars(rows).items()},
-        **false_alarm_report(decision, fpr, fitting.threshold_scores, labels, data.class_names),
+        **false_alarm_report(decision, fpr, scores, labels, data.class_names),
         "notes": notes,
     }
     if report:

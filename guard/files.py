@@ -33,12 +33,16 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
         raise GuardError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def require_new_folder(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise OptionError(f"{path} already exists. Name a new or empty folder.")
+
+
 @contextmanager
 def new_folder(path: PathLike) -> Iterator[Path]:
     """A private scratch folder that becomes `path` once it is whole. Nothing of the user's is overwritten."""
     target = Path(path).resolve()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise OptionError(f"{path} already exists. Name a new or empty folder.")
+    require_new_folder(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(dir=target.parent, prefix=f".{target.name}."))

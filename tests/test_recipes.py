@@ -87,7 +87,16 @@ finally:
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="ray is not installed")
 def test_ray_serve_with_two_replicas(files, guard, accepted, hostile, tmp_path):
     np.save(tmp_path / "x.npy", np.concatenate([accepted[:30], hostile[:10]]))
-    printed = python("-c", RAY, files.model, files.guard, tmp_path / "x.npy", free_port(), RAY_USAGE_STATS_ENABLED="0")
+    printed = python(
+        "-c",
+        RAY,
+        files.model,
+        files.guard,
+        tmp_path / "x.npy",
+        free_port(),
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_worker_niceness="0",
+    )
     found = json.loads(next(line for line in printed.splitlines() if line.startswith('{"replies')))
     assert found["replicas"] == 2
     predictions = [reply["predictions"][0] for reply in found["replies"][:30]]
