@@ -15,6 +15,7 @@ from calibrate import evaluate
 # Each attack, and how many test images it tries. MNIST needs far larger changes than the photographs do.
 CORE = {
     "mnist": {"fgsm:eps=0.25": 500, "pgd:eps=0.25": 500, "deepfool:candidates=3": 200},
+    "table": {"fgsm:eps=0.1": 600, "pgd:eps=0.1": 600, "deepfool": 100},
     "other": {"fgsm:eps=8/255": 500, "pgd:eps=8/255": 300, "deepfool": 120},
 }
 WIDER = {
@@ -60,13 +61,13 @@ def auroc(clean: np.ndarray, attacked: np.ndarray) -> float:
 def main(
     folder: Path, name: str, detectors: str = "fusion", seed: int = 0, wider: bool = False, clean: int = 5000
 ) -> None:
-    victim, kind = Victim(folder, name), "mnist" if name == "mnist" else "other"
+    victim, kind = Victim(folder, name), name if name in CORE else "other"
     detectors = EIGHT if detectors == "eight" else detectors
     path = victim.calibration(detectors, seed)
     guard = victim.guard(path)
     usual = guard.check(victim.test[0][:clean])
     rows, aurocs = [{"inputs": "clean", **rates(usual.p_value)}], []
-    for spec, limit in (CORE[kind] | WIDER[kind] if wider else CORE[kind]).items():
+    for spec, limit in (CORE[kind] | WIDER.get(kind, {}) if wider else CORE[kind]).items():
         verdict = guard.check(victim.attacked(spec, limit))
         rows.append({"inputs": spec, **rates(verdict.p_value), "auroc": auroc(-usual.p_value, -verdict.p_value)})
         each = {detector: auroc(usual.scores[detector], scores) for detector, scores in verdict.scores.items()}

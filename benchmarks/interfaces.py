@@ -1,7 +1,6 @@
 """Each interface and each detector as a ratio to the bare model: python -m benchmarks.interfaces FOLDER VICTIM"""
 
 import io
-import os
 import subprocess
 import sys
 import tempfile
@@ -32,12 +31,15 @@ keras.saving.load_model(sys.argv[1], compile=False).predict(numpy.load(sys.argv[
 
 
 def whole_process(*command: Any) -> dict[str, float]:
-    started = time.perf_counter()
-    process = subprocess.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    """Memory is sampled, because a child's own high-water mark starts at its parent's size."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.02)
+    if process.returncode:
         raise RuntimeError(f"{command} failed.")
-    return {"ms": 1e3 * (time.perf_counter() - started), "peak_mb": usage.ru_maxrss / 1024}
+    return {"ms": 1e3 * (time.perf_counter() - started), "peak_mb": peak / 2**20}
 
 
 def over_http(port: int, name: str) -> Callable[[np.ndarray], None]:
