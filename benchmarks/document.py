@@ -50,7 +50,7 @@ def start_up() -> pd.DataFrame:
 DERIVED: dict[str, Callable[[], pd.DataFrame]] = {
     "fusion": lambda: rates("fusion"),
     "eight": lambda: rates("eight"),
-    "calibration": lambda: read("calibration").drop(columns="seed"),
+    "calibration": lambda: read("calibration").query("seed == 0").drop(columns="seed"),
     "interfaces": interfaces,
     "start_up": start_up,
     "overload": lambda: read("overload").melt(var_name="measure"),
