@@ -10,6 +10,7 @@ from calibrate.attacks.target import Origins, Target, lead_of
 from guard import backend
 from guard.backend import Tensor
 from guard.decision import Decision
+from guard.run import top_class
 from guard.scorer import Scorer
 
 _MARGINS = (0.5, 3.0, 8.0)
@@ -43,14 +44,14 @@ class Insider:
             _, logits, scores = self._scorer.in_one_graph(weights, [*batch, *filtered])
             # A soft maximum presses on every detector that is near the top, not only on the highest.
             smooth = ops.logsumexp(self._decision.surprise(scores, ops), axis=1)
-            return smooth, self._decision.suspicion(scores, ops.argmax(logits, axis=1), ops)
+            return smooth, self._decision.suspicion(scores, top_class(logits), ops)
 
         return backend.gradient(suspicion, arguments[inputs.primary])
 
 
 @dataclass(frozen=True)
 class Adaptive:
-    """A joint loss, then Orthogonal PGD (Bryniarski et al., ICLR 2022) from its best point.
+    """A joint loss, then Orthogonal PGD (Bryniarski et al., ICLR 2022) from where that ends.
 
     For each input it keeps the least suspicious 8-bit image that fooled the model at any step.
     """

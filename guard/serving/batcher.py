@@ -69,8 +69,9 @@ class Batcher:
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].answer.set_exception(error)
-            for job in jobs if len(jobs) > 1 else ():  # One client's input must not fail the others.
-                await self._answer([job])
+            else:  # One client's input must not fail the others.
+                for job in jobs:
+                    await self._answer([job])
             return
         start = 0
         for job in jobs:
