@@ -5,18 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from calibrate.attacks.runner import attack
+    from calibrate.comparing import compare
     from calibrate.evaluation import evaluate
-    from calibrate.pipeline import calibrate
+    from calibrate.pipeline import calibrate, calibrate_each
     from calibrate.refreshing import refresh
     from calibrate.splits import Splits
 
-__all__ = ["Splits", "attack", "calibrate", "evaluate", "refresh"]
+__all__ = ["Splits", "attack", "calibrate", "calibrate_each", "compare", "evaluate", "refresh"]
 
 # Importing Keras takes seconds, which `guard --help` must not pay.
 _HOMES = {
     "Splits": "splits",
     "attack": "attacks.runner",
     "calibrate": "pipeline",
+    "calibrate_each": "pipeline",
+    "compare": "comparing",
     "evaluate": "evaluation",
     "refresh": "refreshing",
 }

@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 from calibrate.attacks.adaptive import Adaptive, Insider
 from calibrate.attacks.catalogue import attack_named
 from calibrate.attacks.descent import Descent
-from calibrate.attacks.runner import Perturb, at_most, run_attack
+from calibrate.attacks.runner import Perturb, at_most, run_attack, surrogate_target, transferred
 from calibrate.attacks.target import Target
 from calibrate.data.dataset import Dataset
 from calibrate.data.sources import open_source
@@ -82,6 +82,7 @@ def evaluate(
     *,
     attacks: str | Iterable[str] | None = None,
     attacked: Any = None,
+    surrogate: keras.Model | None = None,
     adaptive: bool = False,
     other: Calibration | PathLike | None = None,
     fpr: float | None = None,
@@ -92,6 +93,7 @@ def evaluate(
     """False alarms on all of x, and detection of each attack on `limit` of its rows.
 
     With neither `attacks` nor `attacked`, it runs FGSM, PGD and DeepFool at a strength that suits the model.
+    With `surrogate`, each attack is also crafted on that model and transferred.
     `adaptive` adds an attacker who holds the calibration, and `other` one who holds that other calibration instead.
     """
     calibration, progress, rng = as_calibration(calibration), Progress(verbose), np.random.default_rng(seed)
@@ -106,10 +108,16 @@ def evaluate(
     if not len(rows):
         raise DataError("Calibration saw every one of these inputs, so they would flatter it. Evaluate on other data.")
     chosen = at_most(rows, limit, rng)
+    stand_in = None if surrogate is None else surrogate_target(surrogate, examiner.target.subject, data)
     clean = examiner.judge("clean", (data.valid(chunk) for chunk in progress.over(data.chunks(rows), "Clean inputs")))
     if attacks is None and own is None:
         specs = default_attacks(examiner.target, data, chosen)
     outcomes = [examiner.attack(data, chosen, spec, rng) for spec in specs]
+    if stand_in:
+        outcomes += [
+            examiner.attack(data, chosen, f"{spec}, transferred", rng, transferred(attack_named(spec), stand_in))
+            for spec in specs
+        ]
     insiders = {"has this calibration": calibration if adaptive else None, "has another calibration": other}
     for name, held in insiders.items():
         if held is not None:

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import tree
+from keras import ops, tree
 
 from calibrate.attacks.target import Target
 from calibrate.data.dataset import Dataset
@@ -14,7 +14,7 @@ from calibrate.examples import CLEAN, HARMLESS, Examples, Workshop
 from calibrate.progress import Progress
 from calibrate.splits import Rows
 from calibrate.supplied import Supplied
-from guard.backend import concatenate
+from guard.backend import Tensor, concatenate, to_numpy, to_tensors
 from guard.decision import Decision
 from guard.detectors.base import Cascade, Detector, Reference, State
 from guard.errors import DataError, ModelError
@@ -24,13 +24,31 @@ from guard.scorer import Branches, Fitted, Scorer
 
 _MOST_SAMPLE_VALUES = 2**25
 _FEWEST_ATTACKS = 20
+_SCORED_AT_ONCE = 512
+
+
+class Scores(NamedTuple):
+    """Of clean inputs: the model's answers, and a column for each detector."""
+
+    labels: np.ndarray
+    scores: np.ndarray
 
 
 class Fit(NamedTuple):
     detectors: list[Fitted]
-    decision: Decision
-    threshold_labels: np.ndarray
-    threshold_scores: np.ndarray
+    held: Scores
+    training: Scores
+    threshold: Scores
+
+    def only(self, column: int) -> "Fit":
+        parts = (self.held, self.training, self.threshold)
+        return Fit([self.detectors[column]], *(Scores(labels, scores[:, [column]]) for labels, scores in parts))
+
+    def decision(self, classes: int) -> Decision:
+        # Allowances need many rows of a rare class, so the training rows count there too.
+        labels, scores = concatenate([list(self.held), list(self.training)])
+        decision = Decision.fit(self.held.scores, scores, labels, classes)
+        return decision.with_threshold(self.threshold.scores, self.threshold.labels)
 
 
 class Fitting:
@@ -41,20 +59,18 @@ class Fitting:
         self._secret = int(self._rng.integers(2**63))
 
     def fit(self, detectors: list[Detector], supplied: Supplied | None) -> Fit:
-        fitted = self._fit_evidence(detectors)
-        fitted = self._fit_heads(fitted, supplied)
-        with self._progress.stage("threshold"):
+        fitted, rows, stage = self._fit_evidence(detectors), self._rows, self._progress.stage
+        read = Branches(self._subject, fitted).map(_all_evidence)
+        with stage("training sweep"):
+            training = self._sweep(read, rows.training, "Reading training inputs")
+            held = self._sweep(read, rows.held, "Reading held inputs")
+        fitted = self._fit_heads(fitted, training[1], held[1], supplied)
+        with stage("threshold"):
             scorer = Scorer(self._subject, fitted)
-            rows = self._rows
-            # Allowances need many rows of a rare class, so the training rows count there too.
-            held, known, threshold = (
-                self._sweep(lambda batch: list(scorer(batch)[1:]), part, "Scoring clean inputs")
-                for part in (rows.held, rows.training, rows.threshold)
-            )
-            labels, scores = concatenate([held, known])
-            _require_finite(fitted, np.concatenate([scores, threshold[1]]).T)
-            decision = Decision.fit(held[1], scores, labels, self._subject.anatomy.classes)
-        return Fit(fitted, decision.with_threshold(threshold[1], threshold[0]), *threshold)
+            threshold = self._sweep(lambda batch: list(scorer(batch)[1:]), rows.threshold, "Scoring clean inputs")
+            fit = Fit(fitted, _scored(fitted, *held), _scored(fitted, *training), Scores(*threshold))
+        _require_finite(fitted, np.concatenate([fit.held.scores, fit.training.scores, fit.threshold.scores]).T)
+        return fit
 
     def _rng_for(self, detector: Detector, purpose: int) -> np.random.Generator:
         """Its own stream, so that a detector fits the same alone and in company."""
@@ -97,18 +113,16 @@ class Fitting:
         kept: dict[str, list[Any]] = {detector.name: [] for detector, _ in collectors}
         done = 0
         for chunk in self._progress.over(self._data.chunks(self._rows.reference), "Reading reference inputs"):
-            for (detector, _), found in zip(collectors, collect(self._data.valid(chunk)), strict=True):
+            for (detector, _), found in zip(collectors, collect(self._data.valid(chunk))[1], strict=True):
                 if (room := (detector.most_rows or len(self._rows.reference)) - done) > 0:
                     kept[detector.name].append({name: part[:room] for name, part in found.items()})
             done += len(chunk)
         return [concatenate(kept.pop(detector.name, [{}])) for detector, _ in prepared]
 
-    def _fit_heads(self, fitted: list[Fitted], supplied: Supplied | None) -> list[Fitted]:
+    def _fit_heads(
+        self, fitted: list[Fitted], clean: list[Any], held: list[Any], supplied: Supplied | None
+    ) -> list[Fitted]:
         stage, supervised = self._progress.stage, [entry for entry in fitted if entry.detector.head.supervised]
-        everyone = Branches(self._subject, fitted).map(_all_evidence)
-        with stage("training sweep"):
-            clean = self._sweep(everyone, self._rows.training, "Reading training inputs")
-            held = self._sweep(everyone, self._rows.held, "Reading held inputs")
         kinds, changed = self._example_evidence(supervised, supplied) if supervised else (np.array([], str), [])
         result = []
         for entry, own, own_held in zip(fitted, clean, held, strict=True):
@@ -133,7 +147,7 @@ class Fitting:
         for example in self._timed(iter(examples), "training attacks"):
             with self._progress.stage("training sweep"):
                 kinds += [example.kind] * len(example.batch[0])
-                found.append(evidence_of(example.batch))
+                found.append(evidence_of(example.batch)[1])
         if (attacks := len(kinds) - kinds.count(HARMLESS)) < _FEWEST_ATTACKS:
             raise DataError(
                 f"Only {attacks} training attacks changed the model's answer: too few to learn from. Check that the "
@@ -155,6 +169,21 @@ class Fitting:
 def _all_evidence(detector: Detector, state: State, run: Run) -> list[Any]:
     twice = isinstance(detector, Cascade) and detector.looks_again(state)
     return [detector.evidence(state, run), *([detector.second_evidence(state, run)] if twice else [])]  # type: ignore[attr-defined]
+
+
+def _scored(fitted: list[Fitted], labels: np.ndarray, evidence: list[list[np.ndarray]]) -> Scores:
+    """From evidence already read, which saves running the model and its reruns again."""
+
+    def score(detector: Any, state: State, first: Tensor, *second: Tensor) -> Tensor:
+        found = detector.score(state, first)
+        return detector.second_score(state, ops.concatenate([first, *second], axis=1), found) if second else found
+
+    columns = []
+    for (detector, plain), looks in zip(fitted, evidence, strict=True):
+        state, starts = to_tensors(plain), range(0, len(labels), _SCORED_AT_ONCE)
+        batches = (to_tensors([look[at : at + _SCORED_AT_ONCE] for look in looks]) for at in starts)
+        columns.append(np.concatenate([to_numpy(score(detector, state, *batch)) for batch in batches]))
+    return Scores(labels, np.stack(columns, axis=1))
 
 
 def _require_finite(fitted: list[Fitted], results: Any) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import numpy as np
 from calibrate.attacks.target import Target
 from calibrate.data.dataset import Dataset
 from calibrate.evaluation import Examiner, default_attacks, false_alarm_report
-from calibrate.fitting import Fitting
+from calibrate.fitting import Fit, Fitting
 from calibrate.intake import take_in
 from calibrate.latency import measure_cost
 from calibrate.progress import Progress
@@ -58,36 +58,100 @@ def calibrate(
         output: Which output is the classification, where the model has several.
         report: Whether to measure detection on held-out inputs, and latency.
     """
-    check_budget(fpr)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise OptionError(f"seed must be a whole number, 0 or more. Received: {seed!r}.")
-    chosen, progress = choose(detectors), Progress(verbose)
-    layers = [name.strip() for name in layers.split(",")] if isinstance(layers, str) else layers
-    with progress.stage("reading"):
-        subject, data, notes = take_in(model, x, y, progress, pixels=pixels, layers=layers, output=output)
-        _require_suitable(chosen, subject)
-        hashes = data.hashes()
-        seen = np.unique(hashes)
-        # With the data in the seed, a run repeats, but the seed alone reveals none of its random choices.
-        rng = np.random.default_rng([seed, *hashlib.sha256(seen.tobytes()).digest()])
-        rows = divide(hashes, fpr, splits, rng)
-        supplied = None if attacked is None else divide_supplied(attacked, subject, data, rows, rng, progress)
-        fingerprint, target = Fingerprint.of(model, subject.inputs), Target(subject)
-    fitted, decision, labels, scores = Fitting(target, data, rows, rng, progress).fit(chosen, supplied)
-    saved = [SavedDetector(detector.name, detector.options, state) for detector, state in fitted]
-    calibration = Calibration(
-        float(fpr), subject.inputs, subject.anatomy, fingerprint, saved, decision, seen, data.class_names, {}
-    )
-    notes += _data_notes(data, len(seen), labels, rows, subject.anatomy.classes)
-    notes += [f"{entry.name}: {note}" for entry in saved for note in entry.state.get("notes", ())]
-    findings: dict[str, Any] = {
-        "rows": {name: len(part) for name, part in vars(rows).items()},
-        **false_alarm_report(decision, fpr, scores, labels, data.class_names),
-        "notes": notes,
-    }
-    if report:
-        findings |= _expectations(Examiner(model, calibration, progress, target), data, rows, supplied, rng, progress)
-    return replace(calibration, report={**findings, "seconds": dict(progress.seconds)})
+    job = _Job.run(model, x, y, detectors, fpr, attacked, layers, pixels, seed, splits, output, Progress(verbose))
+    calibration = job.calibration(job.fit)
+    if not report:
+        return calibration
+    examiner = Examiner(model, calibration, job.progress, job.target)
+    found = _expectations(examiner, job.data, job.rows, job.supplied, job.rng, job.progress)
+    return replace(calibration, report={**calibration.report, **found, "seconds": dict(job.progress.seconds)})
+
+
+def calibrate_each(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    detectors: str | Iterable[str | Detector],
+    fpr: float = 0.01,
+    attacked: Any = None,
+    layers: str | Sequence[str] | None = None,
+    pixels: str | None = None,
+    seed: int = 0,
+    splits: Splits | None = None,
+    output: str | None = None,
+    verbose: bool = True,
+) -> dict[str, Calibration]:
+    """To compare detectors: for each, what `calibrate(report=False)` gives for it alone. They share the work."""
+    job = _Job.run(model, x, y, detectors, fpr, attacked, layers, pixels, seed, splits, output, Progress(verbose))
+    return {entry.detector.name: job.calibration(job.fit.only(at)) for at, entry in enumerate(job.fit.detectors)}
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Fitted detectors, with all that went into them."""
+
+    fit: Fit
+    fpr: float
+    target: Target
+    fingerprint: Fingerprint
+    data: Dataset
+    seen: np.ndarray
+    rows: Rows
+    supplied: Supplied | None
+    notes: list[str]
+    rng: np.random.Generator
+    progress: Progress
+
+    @classmethod
+    def run(
+        cls,
+        model: keras.Model,
+        x: Any,
+        y: Any,
+        detectors: Any,
+        fpr: float,
+        attacked: Any,
+        layers: str | Sequence[str] | None,
+        pixels: str | None,
+        seed: int,
+        splits: Splits | None,
+        output: str | None,
+        progress: Progress,
+    ) -> "_Job":
+        check_budget(fpr)
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise OptionError(f"seed must be a whole number, 0 or more. Received: {seed!r}.")
+        chosen = choose(detectors)
+        layers = [name.strip() for name in layers.split(",")] if isinstance(layers, str) else layers
+        with progress.stage("reading"):
+            subject, data, notes = take_in(model, x, y, progress, pixels=pixels, layers=layers, output=output)
+            _require_suitable(chosen, subject)
+            hashes = data.hashes()
+            seen = np.unique(hashes)
+            # With the data in the seed, a run repeats, but the seed alone reveals none of its random choices.
+            rng = np.random.default_rng([seed, *hashlib.sha256(seen.tobytes()).digest()])
+            rows = divide(hashes, fpr, splits, rng)
+            supplied = None if attacked is None else divide_supplied(attacked, subject, data, rows, rng, progress)
+            fingerprint, target = Fingerprint.of(model, subject.inputs), Target(subject)
+        fit = Fitting(target, data, rows, rng, progress).fit(chosen, supplied)
+        notes += _data_notes(data, len(seen), fit.threshold.labels, rows, subject.anatomy.classes)
+        return cls(fit, float(fpr), target, fingerprint, data, seen, rows, supplied, notes, rng, progress)
+
+    def calibration(self, fit: Fit) -> Calibration:
+        subject, names = self.target.subject, self.data.class_names
+        decision = fit.decision(subject.anatomy.classes)
+        saved = [SavedDetector(detector.name, detector.options, state) for detector, state in fit.detectors]
+        notes = [f"{entry.name}: {note}" for entry in saved for note in entry.state.get("notes", ())]
+        findings = {
+            "rows": {name: len(part) for name, part in vars(self.rows).items()},
+            **false_alarm_report(decision, self.fpr, fit.threshold.scores, fit.threshold.labels, names),
+            "notes": self.notes + notes,
+            "seconds": dict(self.progress.seconds),
+        }
+        return Calibration(
+            self.fpr, subject.inputs, subject.anatomy, self.fingerprint, saved, decision, self.seen, names, findings
+        )
 
 
 def _require_suitable(detectors: list[Detector], subject: Subject) -> None:

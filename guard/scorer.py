@@ -9,7 +9,7 @@ from keras import ops
 
 from guard.backend import Compiled, Tensor, to_tensors
 from guard.detectors.base import Cascade, Detector, State
-from guard.run import Run, Subject
+from guard.run import Run, Subject, top_class
 
 
 class Fitted(NamedTuple):
@@ -47,11 +47,14 @@ class Branches:
         return run
 
     def map(self, branch: Callable[[Detector, State, Run], Any]) -> Callable[[list[np.ndarray]], list[Any]]:
-        """A call from a batch to `branch`'s result for each detector."""
+        """A call from a batch to the model's answers, and `branch`'s result for each detector."""
 
         def function(weights: list[Tensor], arguments: list[Tensor]) -> list[Any]:
             run = self.run(weights, arguments)
-            return [branch(detector, to_tensors(state), run) for detector, state in self.fitted]
+            return [
+                top_class(run.logits),
+                [branch(detector, to_tensors(state), run) for detector, state in self.fitted],
+            ]
 
         compiled = self.subject.compile(function)
         return lambda batch: compiled(self.arguments(batch))
@@ -68,6 +71,7 @@ class Scorer(Branches):
             if isinstance(detector, Cascade) and detector.looks_again(state)
         }
         self.first: Compiled = subject.compile(self._first_look, xla=xla)
+        self.evidence = self.map(lambda detector, state, run: detector.evidence(state, run))
         self._second = {column: subject.compile(self._second_look(column), xla=xla) for column in self._cascades}
 
     def __call__(self, batch: list[np.ndarray], *, exercise_all: bool = False) -> Scored:

@@ -138,6 +138,11 @@ class Guard:
             raise OptionError("A guard only predicts. To train, call guard.model.")
         return tree.map_structure(ops.convert_to_tensor, self.predict_on_batch(x))
 
+    def evidence(self, x: Any) -> dict[str, np.ndarray]:
+        """By detector, the numbers behind its score for each input. For study: it rejects and counts nothing."""
+        batch = [field.admit(part)[0] for field, part in zip(self._inputs.fields, self._inputs.flatten(x), strict=True)]
+        return dict(zip(self._detectors, self._scorer.evidence(batch)[1], strict=True))
+
     def warmup(self, max_batch_size: int | None = None) -> "Guard":
         """Compile ahead of traffic, for batches up to the given size or of any size. Counted in no metric."""
         blank = [np.zeros((1, *field.shape), field.dtype) for field in self._inputs.fields]

@@ -9,11 +9,11 @@ from sklearn.neighbors import KernelDensity
 from sklearn.svm import SVC, OneClassSVM
 
 from guard.backend import to_numpy, to_tensors
-from guard.detectors import kd_bu, lid, magnet, nic, nss
-from guard.parts import kernels, squeezers
+from guard.detectors import lid, magnet, nss
+from guard.parts import density, kernels, neighbours, squeezers
 from guard.parts.features import on_grid
 from guard.parts.heads import Lessons, Regression, scaled
-from guard.parts.networks import apply_layer
+from guard.parts.networks import apply_layer, fit_probe
 from tests.helpers import SHARED, needs_shared
 
 RNG = np.random.default_rng(0)
@@ -58,7 +58,7 @@ def test_squeezers_match_the_review(oracle, kind):
 @pytest.mark.parametrize("k", [20, 30])
 @pytest.mark.parametrize(("rows", "name"), [("lid_query", "query"), ("lid_reference", "self")])
 def test_lid_matches_the_review_once_the_nearest_is_dropped(oracle, k, rows, name):
-    distances = run(lid.nearest_distances, oracle[rows], oracle["lid_reference"], k + 1)
+    distances = run(neighbours.nearest_distances, oracle[rows], oracle["lid_reference"], k + 1)
     np.testing.assert_allclose(run(lid.intrinsic_dimension, distances[:, 1:]), oracle[f"lid_{name}_k{k}"], rtol=1e-3)
 
 
@@ -95,7 +95,7 @@ def test_probes_match_scikit_learn(classes):
     expected = (
         LogisticRegression(C=0.3, max_iter=200).fit(values / values.std(), labels).predict_proba(values / values.std())
     )
-    found = run(lambda probe, rows: ops.softmax(apply_layer(probe, rows)), nic.fit_probe(values, labels)[0], values)
+    found = run(lambda probe, rows: ops.softmax(apply_layer(probe, rows)), fit_probe(values, labels)[0], values)
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
@@ -107,7 +107,7 @@ def test_density_matches_scikit_learn(label):
     members = ROWS[label == LABELS] if label in LABELS else ROWS
     # One leaf, because the tree's bounds lose precision far from the data.
     expected = KernelDensity(bandwidth=bandwidth, leaf_size=1000).fit(members).score_samples(QUERIES)
-    found = run(kd_bu.log_density, state, QUERIES, np.tile(np.eye(4)[label], (40, 1)))
+    found = run(density.log_density, state, QUERIES, np.tile(np.eye(4)[label], (40, 1)))
     np.testing.assert_allclose(found - 2.5 * np.log(2 * np.pi * bandwidth**2), expected, atol=2e-3)
 
 

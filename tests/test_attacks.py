@@ -1,9 +1,10 @@
+import keras
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calibrate import attack
+from calibrate import attack, evaluate
 from calibrate.attacks.catalogue import CATALOGUE, attack_named
 from calibrate.attacks.mixture import Mixture
 from calibrate.attacks.runner import run_attack
@@ -13,11 +14,13 @@ from calibrate.intake import take_in
 from calibrate.progress import Progress
 from guard import GuardError
 from guard.detectors.registry import BUILT_IN, choose
+from tests.helpers import copy_of
 
 # The attack, and the largest change that it may make in L-infinity.
 SPECS = [
     *((f"{name}:eps=0.25", 0.25) for name in ("fgsm", "bim", "pgd", "momentum", "targeted", "autopgd", "square")),
     ("hca:eps=0.25,steps=20", 0.25),
+    ("cw_linf:eps=0.25,confidence=1", 0.25),
     ("smooth:eps=0.5,sigma=1", 0.5),
     ("pgd:norm=2,eps=2.5", 1),
     ("pgd:norm=1,eps=35", 1),
@@ -68,6 +71,37 @@ def test_a_seed_repeats_and_leaves_the_global_generator_alone(model, data):
     first, second = (attack(model, data.fresh.x, attack="pgd:eps=0.2", limit=8, verbose=False) for _ in range(2))
     assert np.array_equal(first.x, second.x) and first.tried == 8
     assert np.array_equal(np.random.get_state()[1], before)
+
+
+def test_cw_linf_stops_at_the_boundary(model, data):
+    x, y = data.fresh.x[:32], data.fresh.y[:32]
+    least, full = (attack(model, x, y, f"{name}:eps=0.3", rounded=False, verbose=False) for name in ("cw_linf", "bim"))
+    assert len(least.y) > 0.7 * len(full.y) and np.median(least.l2) < 0.7 * np.median(full.l2)
+    assert least.linf.max() <= 0.3 + 1e-6
+    assert np.abs(least.x * 255 - np.rint(least.x * 255)).max() > 0.1
+    assert (model(least.x).numpy().argmax(axis=1) != least.y).all()
+
+
+def test_a_transferred_attack_follows_the_surrogate_and_is_judged_on_the_model(model, data, calibration):
+    x, y, surrogate = data.fresh.x[:40], data.fresh.y[:40], copy_of(model)
+    rng = np.random.default_rng(0)
+    surrogate.set_weights([w * rng.uniform(0.6, 1.4, w.shape) for w in model.get_weights()])
+    found = attack(model, x, y, "fgsm:eps=0.3", surrogate=surrogate, verbose=False)
+    assert len(found.y) > 5 and (model(found.x).numpy().argmax(axis=1) != found.y).all()
+    for crafted_on, same in ((surrogate, True), (model, False)):
+        direct = attack(crafted_on, x, y, "fgsm:eps=0.3", verbose=False)
+        _, here, there = np.intersect1d(found.source, direct.source, return_indices=True)
+        assert len(here) and np.array_equal(found.x[here], direct.x[there]) == same
+    rows = evaluate(model, calibration, x, y, attacks="fgsm:eps=0.3", surrogate=surrogate, verbose=False).attacks
+    assert (rows[1].name, len(rows[1].rejected)) == ("fgsm:eps=0.3, transferred", len(found.y))
+
+
+@pytest.mark.parametrize(("shape", "classes", "cause"), [((5,), 10, "same inputs"), (None, 3, "has 3 classes")])
+def test_an_unlike_surrogate_is_refused(model, data, shape, classes, cause):
+    shape = shape or model.input_shape[1:]
+    surrogate = keras.Sequential([keras.Input(shape), keras.layers.Flatten(), keras.layers.Dense(classes)])
+    with pytest.raises(GuardError, match=cause):
+        attack(model, data.fresh.x[:20], surrogate=surrogate, verbose=False)
 
 
 def test_levels_given_as_eps_are_refused():

@@ -51,6 +51,14 @@ def test_calibrate_then_inspect_and_check(cli, files, tmp_path, attacked):
     assert cli("check", files.model, output, files.attacked, "--json")["count"] == len(attacked.y)
 
 
+def test_compare_tells_attacked_from_clean(cli, files):
+    arguments = ("compare", files.model, files.guard)
+    assert "differ from the calibration data" in cli(*arguments, files.attacked)
+    found = cli(*arguments, files.fresh, "--reference", files.clean, "--json")
+    assert not found["differs"] and [test["view"] for test in found["tests"]] == ["suspicion", "inputs", "last layer"]
+    assert "800 are in the calibration data" in cli(*arguments, files.clean, status=2)
+
+
 def test_a_failed_calibration_keeps_the_old_file(cli, files, tmp_path):
     output = tmp_path / "guard.joblib"
     output.write_bytes(b"old")

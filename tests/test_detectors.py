@@ -1,28 +1,49 @@
 """The contract suite on every built-in detector, and what each must detect."""
 
+import re
 from functools import partial
 
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from sklearn.neighbors import KNeighborsClassifier
 
-from calibrate import calibrate
+from calibrate import attack, calibrate, calibrate_each
 from calibrate.intake import take_in
 from calibrate.progress import Progress
-from guard import Calibration, CalibrationError, Detector, OptionError
-from guard.detectors import registry
+from guard import Calibration, CalibrationError, Detector, ModelError, OptionError
+from guard.backend import to_numpy, to_tensors
+from guard.detectors import pixel_model, registry
+from guard.detectors.second_model import SecondModel
 from guard.detectors.testing import CHECKS, Trial, check_independent_of_batch, model_state
+from guard.detectors.unmask import UnMask
 from guard.parts.dropout import plan_dropout, sampled_logits
 from tests.helpers import private_guard, quick
 
-SHORTER = {"magnet": "magnet:steps=200", "sfad": "sfad:steps=100", "nic": "nic:components=32"}
+STEPS = {"magnet": 200, "sfad": 100, "raw_input": 150, "subnetwork": 100, "pixel_model": 100, "layer_regression": 100}
+STEPS |= {"second_model": 40, "extra_class": 150, "rce": 40}
+SPECS = [f"{name}:steps={STEPS[name]}" if name in STEPS else name for name in registry.BUILT_IN]
+
+
+@pytest.fixture(scope="module")
+def twice(model, data):
+    """Two calibrations of every detector, on the rows that a trial uses. They share their attacks, to save time."""
+    x, y = data.clean.x[32:500], data.clean.y[32:500]
+    return [calibrate_each(model, x, y, detectors=specs, fpr=0.05, verbose=False) for specs in (SPECS, SPECS[::-1])]
 
 
 @pytest.fixture(scope="module", params=registry.BUILT_IN)
-def trial(request, model, data):
-    return Trial(SHORTER.get(request.param, request.param), calibrate, model, data.clean.x[:500], data.clean.y[:500])
+def trial(request, model, data, twice):
+    ready = [each[request.param] for each in twice]
+    return Trial(request.param, lambda *_, **__: ready.pop(), model, data.clean.x[:500], data.clean.y[:500])
+
+
+@pytest.fixture(scope="module")
+def barely_wrong(model, data):
+    return attack(model, data.fresh.x[:96], data.fresh.y[:96], "cw_linf:confidence=0.2", verbose=False)
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -30,9 +51,67 @@ def test_contract(trial, check):
     check(trial)
 
 
-def test_attacks_score_higher(trial, data, attacked):
-    clean, hostile = trial.scores(data.fresh.x), trial.scores(attacked.x)
-    assert roc_auc_score([0] * len(clean) + [1] * len(hostile), [*clean, *hostile]) > 0.6
+def test_attacks_score_higher(trial, data, attacked, barely_wrong):
+    """Some methods look for doubt, which only minimal attacks leave. The others look for the traces of strong ones."""
+    clean, hostile = trial.scores(data.fresh.x), [trial.scores(each.x) for each in (attacked, barely_wrong)]
+    assert max(roc_auc_score([0] * len(clean) + [1] * len(each), [*clean, *each]) for each in hostile) > 0.7
+
+
+@pytest.mark.parametrize("name", ["lid", "pca"])
+def test_a_detector_calibrates_the_same_alone_and_in_company(name, model, data, twice):
+    alone = quick(model, data.clean.x[32:500], data.clean.y[32:500], detectors=name)
+    first, second = (private_guard(model, each).check(data.fresh.x) for each in (alone, twice[0][name]))
+    np.testing.assert_allclose(first.p_value, second.p_value, atol=0.012)
+
+
+def test_evidence_is_what_the_score_is_made_from(model, data, twice):
+    guarded = private_guard(model, twice[0]["fs"])
+    evidence = guarded.evidence(data.fresh.x)["fs"]
+    assert evidence.shape[1] > 1
+    np.testing.assert_allclose(evidence.max(axis=1), guarded.check(data.fresh.x).scores["fs"], atol=1e-5)
+
+
+def test_softmax_scores_are_the_log_odds_of_doubt(model, data, twice):
+    confidence = model.predict(data.fresh.x, verbose=0).max(axis=1)
+    scores = private_guard(model, twice[0]["softmax"]).check(data.fresh.x).scores["softmax"]
+    np.testing.assert_allclose(1 / (1 + np.exp(scores)), confidence, atol=1e-5)
+
+
+def test_the_pixel_model_never_reads_ahead(twice, data):
+    """Over all 256 values of a pixel, its likelihoods can only add up to 1 if it does not see the pixel."""
+    images = np.repeat(data.fresh.x[:1], 256, axis=0)
+    images[:, 7, 7, 0] = np.arange(256) / 255
+    nats = to_numpy(pixel_model._nats(*to_tensors([twice[0]["pixel_model"].detectors[0].state, images])))
+    assert 0.3 < np.exp(-nats[:, 7, 7]).sum() <= 1.001
+    np.testing.assert_allclose(nats[:, :7], nats[:1, :7].repeat(256, axis=0), atol=1e-3)
+
+
+def test_unmask_rejects_an_answer_whose_parts_are_missing(model, data, attacked):
+    nearest = KNeighborsClassifier(5).fit(data.train.x.reshape(600, -1), data.train.y)
+    segments = ["abcdef", "bc", "abdeg", "abcdg", "bcfg", "acdfg", "acdefg", "abc", "abcdefg", "abcdfg"]
+    lit = np.array([[part in shown for part in "abcdefg"] for shown in segments])
+
+    def extract(images):
+        return np.clip(nearest.predict_proba(images.reshape(len(images), -1)) @ lit, 0, 1)
+
+    detector = UnMask.using(extract, list("abcdefg"), dict(enumerate(segments)))
+    trial = Trial(detector, calibrate, model, data.clean.x[:400])
+    for check in CHECKS:
+        check(trial)
+    assert trial.guard.check(attacked.x).rejected.mean() > 3 * trial.guard.check(data.fresh.x).rejected.mean()
+    with pytest.raises(OptionError, match="'z'"):
+        UnMask.using(extract, list("abcdefg"), {0: "az"})
+    with pytest.raises(OptionError, match=r"lacks \[1, 2"):
+        quick(model, data.clean.x[:300], detectors=UnMask.using(extract, list("abcdefg"), {0: "ab"}))
+
+
+def test_a_second_model_of_the_users_own(model, data, attacked):
+    other = LogisticRegression(max_iter=300).fit(data.train.x.reshape(600, -1), data.train.y)
+    detector = SecondModel.using(lambda images: other.predict_proba(images.reshape(len(images), -1)))
+    guarded = private_guard(model, quick(model, data.clean.x[:300], detectors=detector))
+    assert guarded.check(attacked.x).rejected.mean() > 3 * guarded.check(data.fresh.x).rejected.mean()
+    with pytest.raises(ModelError, match="must return probabilities"):
+        quick(model, data.clean.x[:300], detectors=SecondModel.using(lambda images: images))
 
 
 def test_the_suite_catches_a_detector_that_reads_its_batch(model, data):
@@ -84,6 +163,13 @@ TABLE = np.random.default_rng(0).standard_normal((400, 6)).astype(np.float32)
 def test_an_unsuitable_detector_is_refused_with_alternatives():
     with pytest.raises(OptionError, match=r"'nss' cannot work here: it examines images.*These can: fusion, kd_bu, lid"):
         quick(table_model(), TABLE, detectors="nss")
+
+
+def test_every_detector_that_takes_a_table_scores_one():
+    model = table_model(layers.BatchNormalization(), layers.Dense(8, activation="relu"))
+    specs = [re.sub(r"=\d+", "=5", spec) for spec in SPECS[10:] if not registry.choose(spec)[0].needs_images]
+    scores = private_guard(model, quick(model, TABLE[:250], detectors=specs)).check(TABLE[250:]).scores
+    assert [name for name, found in scores.items() if not found.std() > 0] == []
 
 
 def test_kd_bu_without_dropout_says_so():

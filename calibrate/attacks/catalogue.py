@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from calibrate.attacks.descent import Descent, patched, smoothed
+from calibrate.attacks.line_search import line_searched
 from calibrate.attacks.search import substituted
 from calibrate.attacks.target import Origins, Target, other_classes
 from guard.errors import OptionError
@@ -50,11 +51,13 @@ class Attack(ABC):
 
 
 class ArtAttack(Attack):
-    one_by_one: ClassVar[bool] = False
-    """For attacks that would keep a whole batch running until its last row succeeds."""
-
     @abstractmethod
     def make(self, evasion: Any, estimator: Any) -> Any: ...
+
+    @property
+    def candidates_only(self) -> int:
+        """If set, rows go one by one, and ART sees only that many of each row's likeliest classes."""
+        return 0
 
     def goals(self, target: Target, origins: Origins, rng: np.random.Generator) -> np.ndarray:
         return origins.labels
@@ -62,12 +65,13 @@ class ArtAttack(Attack):
     def perturb(self, target: Target, origins: Origins, rng: np.random.Generator) -> np.ndarray:
         from calibrate.attacks.estimator import Estimator, evasion
 
-        singly = self.one_by_one or len(origins.batch) > 1
+        singly = self.candidates_only or len(origins.batch) > 1
         results = []
         with _seeded_globals(rng), np.errstate(all="ignore"):
             for part in [origins[at : at + 1] for at in range(len(origins))] if singly else [origins]:
                 goals = np.eye(target.classes, dtype=np.float32)[self.goals(target, part, rng)]
-                results.append(self.make(evasion, Estimator(target, part)).generate(part.unit.copy(), goals))
+                estimator = Estimator(target, part, self.candidates_only)
+                results.append(self.make(evasion, estimator).generate(part.unit.copy(), goals))
         return np.nan_to_num(np.concatenate(results))
 
 
@@ -176,10 +180,14 @@ class DeepFool(ArtAttack):
     steps: int = 50
     overshoot: float = 0.02
     candidates: int = 10
-    one_by_one = True
+
+    @property
+    def candidates_only(self) -> int:
+        # ART would run a batch until its last row succeeds, and ask for each candidate's gradient in its own call.
+        return max(2, self.candidates)
 
     def make(self, evasion: Any, estimator: Any) -> Any:
-        classes = max(2, self.candidates)
+        classes = estimator.nb_classes
         return evasion.DeepFool(estimator, self.steps, epsilon=self.overshoot, nb_grads=classes, verbose=False)
 
 
@@ -200,6 +208,19 @@ class CarliniWagner(ArtAttack):
             batch_size=64,
             verbose=False,
         )
+
+
+@dataclass(frozen=True)
+class CarliniWagnerLinf(Attack):
+    """Carlini and Wagner's attack within eps, which stops as soon as the class changes."""
+
+    eps: float = 0.3
+    steps: int = 200
+    rate: float = 0.01
+    confidence: float = 0.0
+
+    def perturb(self, target: Target, origins: Origins, rng: np.random.Generator) -> np.ndarray:
+        return line_searched(target, origins, self.eps, self.steps, self.rate, self.confidence)
 
 
 @dataclass(frozen=True)
@@ -326,6 +347,7 @@ CATALOGUE: dict[str, type[Attack]] = {
     "autopgd": AutoPgd,
     "deepfool": DeepFool,
     "cw": CarliniWagner,
+    "cw_linf": CarliniWagnerLinf,
     "hca": Hca,
     "jsma": Jsma,
     "patch": Patch,

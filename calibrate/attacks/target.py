@@ -41,9 +41,13 @@ class Target:
     def origins(self, batch: list[np.ndarray], labels: np.ndarray) -> Origins:
         return Origins(batch, self.field.to_unit(batch[self.subject.inputs.primary]), labels)
 
-    def delivered(self, origins: Origins, unit: np.ndarray) -> list[np.ndarray]:
-        """Changed inputs as they would arrive: for images, rounded to 8 bits."""
-        return self.subject.inputs.with_primary(origins.batch, self.field.as_delivered(unit, origins.unit))
+    def delivered(self, origins: Origins, unit: np.ndarray, *, rounded: bool = True) -> list[np.ndarray]:
+        """Changed inputs as they would arrive. Images are 8-bit, unless not `rounded` and the model takes floats."""
+        if not rounded and self.field.kind == "image" and self.field.dtype.startswith("float"):
+            primary = self.field.from_unit(np.clip(unit, 0, 1)).astype(self.field.dtype)
+        else:
+            primary = self.field.as_delivered(unit, origins.unit)
+        return self.subject.inputs.with_primary(origins.batch, primary)
 
     def rounded(self, origins: Origins, unit: np.ndarray) -> np.ndarray:
         return self.field.to_unit(self.field.as_delivered(unit, origins.unit))

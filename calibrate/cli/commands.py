@@ -108,12 +108,35 @@ def check(
 
 
 @app.command()
+def compare(
+    model: o.Model,
+    file: o.File,
+    data: o.Data,
+    reference: Annotated[Path | None, typer.Option(help="The calibration data, to compare in more ways.")] = None,
+    label: o.Label = None,
+    imports: o.Imports = None,
+    seed: o.Seed = 0,
+    json: o.Json = False,
+) -> None:
+    """Test whether a set of inputs, as a whole, differs from the calibration data."""
+    with o.chatter_to_stderr():
+        from calibrate import comparing
+        from calibrate.data.sources import open_source
+        from guard.loading import load_model
+
+        found, usual = (path and open_source(path, label_column=label) for path in (data, reference))
+        result = comparing.compare(load_model(model, imports or ()), file, found, usual, seed=seed)
+    o.print_json(result) if json else text.comparison(result)
+
+
+@app.command()
 def evaluate(
     model: o.Model,
     file: o.File,
     data: o.Data,
     attacks: Annotated[str | None, typer.Option(help="Such as fgsm,pgd:eps=4/255. See `guard attacks`.")] = None,
     attacked: o.Attacked = None,
+    surrogate: o.Surrogate = None,
     adaptive: Annotated[bool, typer.Option(help="Add an attacker who has FILE and attacks through it. Slow.")] = False,
     other: Annotated[Path | None, typer.Option(help="Add one who has this other calibration of the model.")] = None,
     html: Annotated[Path | None, typer.Option(help="Also write a self-contained page.")] = None,
@@ -126,7 +149,7 @@ def evaluate(
 ) -> None:
     """Measure detection and false alarms. Rows that calibration saw are left out."""
     if html:
-        o.require_writable(html, model, file, data, attacked, other)
+        o.require_writable(html, model, file, data, attacked, surrogate, other)
     with o.chatter_to_stderr():
         from calibrate import evaluation
         from calibrate.data.sources import open_source
@@ -139,6 +162,7 @@ def evaluate(
             open_source(data, label_column=label),
             attacks=attacks,
             attacked=attacked and open_source(attacked, label_column=label),
+            surrogate=surrogate and load_model(surrogate, imports or ()),
             adaptive=adaptive,
             other=other,
             fpr=fpr,
@@ -159,6 +183,8 @@ def attack(
     attack: Annotated[str, typer.Option(help="Such as pgd:eps=4/255. See `guard attacks`.")] = "pgd",
     pixels: o.Pixels = None,
     limit: Annotated[int | None, typer.Option(min=1, help="The most inputs to try. By default, all.")] = None,
+    surrogate: o.Surrogate = None,
+    rounded: Annotated[bool, typer.Option(help="Keep images 8-bit. Turn it off if callers can send floats.")] = True,
     label: o.Label = None,
     output_name: o.OutputName = None,
     imports: o.Imports = None,
@@ -166,7 +192,7 @@ def attack(
     json: o.Json = False,
 ) -> None:
     """Attack data, and save the attacks that fool the model."""
-    o.require_writable(output, model, data)
+    o.require_writable(output, model, data, surrogate)
     if output.suffix.lower() != ".npz":
         raise OptionError(f"The output must be an .npz file. Received: {output}.")
     with o.chatter_to_stderr():
@@ -174,8 +200,17 @@ def attack(
         from calibrate.data.sources import open_source
         from guard.loading import load_model
 
-        loaded, source = load_model(model, imports or ()), open_source(data, label_column=label)
-        result = runner.attack(loaded, source, attack=attack, pixels=pixels, limit=limit, output=output_name, seed=seed)
+        result = runner.attack(
+            load_model(model, imports or ()),
+            open_source(data, label_column=label),
+            attack=attack,
+            pixels=pixels,
+            limit=limit,
+            surrogate=surrogate and load_model(surrogate, imports or ()),
+            rounded=rounded,
+            output=output_name,
+            seed=seed,
+        )
     if not len(result.y):
         raise GuardError(f"None of {result.tried} attacks fooled the model, so nothing was written. Try a larger eps.")
     result.save(output)

@@ -25,6 +25,7 @@ Imports = Annotated[
     list[str] | None, typer.Option("--import", help="A module or .py file with custom layers or detectors.")
 ]
 Attacked = Annotated[Path | None, typer.Option(help="Attacked inputs of your own, in any form that DATA takes.")]
+Surrogate = Annotated[Path | None, typer.Option(help="A similar model on which to craft attacks, then transfer them.")]
 Budget = Annotated[float | None, typer.Option(help="Move the false-alarm budget from the calibration's.")]
 Seed = Annotated[int, typer.Option(min=0, help="The same seed and data give the same result.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]

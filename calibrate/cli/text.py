@@ -118,6 +118,20 @@ def verdicts(summary: Summary) -> None:
     _notes(summary["notes"])
 
 
+def comparison(summary: Summary) -> None:
+    if summary["left_out"]:
+        print(f"Left out {summary['left_out']:,} inputs that are in the calibration data or the reference.")
+    _table(
+        ["Compared by", "MMD", "p"], [[t["view"], f"{t['mmd']:.4f}", f"{t['p_value']:.3f}"] for t in summary["tests"]]
+    )
+    finding = (
+        "differ from the calibration data, through drift or attacks. `guard check` shows which look suspicious."
+        if summary["differs"]
+        else "show no difference from the calibration data. A few attacks among them could still go unnoticed."
+    )
+    print(f"These {summary['count']:,} inputs (p = {summary['p_value']:.3f}) {finding}")
+
+
 def attacked(summary: Summary) -> None:
     print(
         f"{summary['successful']:,} of {summary['tried']:,} attacks fooled the model. Their median size is "

@@ -52,6 +52,11 @@ class Reference:
         spec = self.subject.inputs
         return spec.field.to_unit(self.sample[spec.primary])
 
+    def batch(self, size: int) -> list[np.ndarray]:
+        """Random rows of the sample, followed by their labels."""
+        picks = self.rng.integers(len(self.sample[0]), size=size)
+        return [*(part[picks] for part in self.sample), self.labels[picks].astype(np.int32)]
+
     def learnable(self, detector: str, most: int | None = None) -> np.ndarray:
         """Of the first `most` rows, those whose class has enough rows for a classifier and its cross-validation."""
         labels = self.labels[:most]
@@ -73,6 +78,7 @@ class Detector(ABC):
     name: ClassVar[str]
     needs_images: ClassVar[bool] = False
     needs_layers: ClassVar[bool] = False
+    needs_numbers: ClassVar[bool] = False
     needs: ClassVar[str] = "clean data"
     cost: ClassVar[str] = "not stated"
 
@@ -93,6 +99,8 @@ class Detector(ABC):
         """Why this detector cannot work on the model, if so. Asked before any long work."""
         if self.needs_images and not subject.takes_images:
             return f"it examines images, and this model takes {subject.inputs.field.kind}"
+        if self.needs_numbers and subject.inputs.field.kind == "tokens":
+            return "it examines the input's values, and this model takes tokens"
         if self.needs_layers and not subject.anatomy.chosen:
             return "it reads hidden layers, and this model has none"
         return None
@@ -119,7 +127,7 @@ class Detector(ABC):
 
     @abstractmethod
     def evidence(self, state: State, run: Run) -> Tensor:
-        """A few numbers for each input, shaped (rows, k). A row must depend on its own input alone."""
+        """A few numbers for each input: (rows, k) for most heads. A row must depend on its own input alone."""
 
     def fit_head(self, state: State, lessons: Lessons) -> State:
         return {**state, "head": self.head.fit(lessons)}

@@ -9,7 +9,7 @@ from guard.backend import Tensor
 from guard.detectors.base import Cascade, Reference, State
 from guard.detectors.registry import register
 from guard.parts.agreement import agreement, fit_agreement
-from guard.parts.features import flattened, layer_rows, on_grid
+from guard.parts.features import flattened, input_rows, layer_rows
 from guard.parts.gaussians import fit_components, projected
 from guard.parts.looks import choose_look, fall, looked_at
 from guard.parts.patches import band_matrix, fit_patch_statistics, patch_statistics
@@ -59,9 +59,8 @@ class Fusion(Cascade):
 
     def collect(self, state: State, run: Run) -> dict[str, Tensor]:
         rows = {name: layer_rows(run, name, _WIDEST) for name in state["layers"]}
-        field = run.subject.inputs.field
-        if field.kind == "features":
-            rows[_INPUT] = flattened(on_grid(run.unit, field.shape, _WIDEST))
+        if run.subject.inputs.field.kind == "features":
+            rows[_INPUT] = input_rows(run, _WIDEST)
         return {**rows, "/logits": run.logits}
 
     def fit(self, state: State, rows: dict[str, np.ndarray], reference: Reference) -> State:

@@ -8,8 +8,9 @@ from keras import ops
 from guard.backend import Tensor
 from guard.detectors.base import Detector, Reference, State
 from guard.detectors.registry import register
+from guard.parts.density import fit_density, log_density
 from guard.parts.dropout import plan_dropout, sampled_logits
-from guard.parts.features import layer_rows, squared_distances
+from guard.parts.features import layer_rows
 from guard.parts.heads import Regression
 from guard.run import Run
 from guard.specs import require_range
@@ -60,23 +61,8 @@ class DensityAndUncertainty(Detector):
         return {"features": layer_rows(run, state["layers"][0], _WIDEST)}
 
     def fit(self, state: State, rows: dict[str, np.ndarray], reference: Reference) -> State:
-        from sklearn.metrics import pairwise_distances
-
-        centre = rows["features"].mean(axis=0)
-        bank, labels = rows["features"] - centre, reference.labels[: len(rows["features"])]
-        distances = pairwise_distances(bank)
-        nearest = np.where((labels[:, None] == labels) & (distances > 0), distances, np.inf).min(axis=1)
-        usual = np.median(nearest[np.isfinite(nearest)]) if np.isfinite(nearest).any() else distances.mean()
-        bandwidth = self.bandwidth or max(float(usual) / 2, 1e-6)
-        counts = np.bincount(labels, minlength=reference.subject.anatomy.classes).astype(np.float32)
-        return {
-            **state,
-            "centre": centre,
-            "bank": bank,
-            "labels": labels.astype(np.int32),
-            "counts": counts,
-            "bandwidth": bandwidth,
-        }
+        classes = reference.subject.anatomy.classes
+        return {**state, **fit_density(rows["features"], reference.labels, classes, self.bandwidth)}
 
     def evidence(self, state: State, run: Run) -> Tensor:
         columns = [log_density(state, self.collect(state, run)["features"], run.predicted)]
@@ -84,12 +70,3 @@ class DensityAndUncertainty(Detector):
             variance = ops.var(ops.softmax(sampled_logits(state["dropout"], run)), axis=1)
             columns.append(ops.log(ops.mean(variance, axis=1) + 1e-8))
         return ops.stack(columns, axis=1)
-
-
-def log_density(state: State, features: Tensor, predicted: Tensor) -> Tensor:
-    """A class with no stored features is measured against all of them."""
-    exponents = -squared_distances(features - state["centre"], state["bank"]) / (2 * state["bandwidth"] ** 2)
-    absent = ops.sum(predicted * state["counts"], axis=1, keepdims=True) == 0
-    members = ops.logical_or(ops.take(predicted, state["labels"], axis=1) > 0, absent)
-    total = ops.logsumexp(ops.where(members, exponents, -1e30), axis=1)
-    return total - ops.log(ops.sum(ops.cast(members, "float32"), axis=1))

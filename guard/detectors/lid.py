@@ -1,6 +1,7 @@
 """Local intrinsic dimensionality (Ma et al., ICLR 2018)."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from keras import ops
@@ -8,8 +9,9 @@ from keras import ops
 from guard.backend import Tensor
 from guard.detectors.base import Detector, Reference, State
 from guard.detectors.registry import register
-from guard.parts.features import layer_rows, squared_distances
-from guard.parts.heads import Regression
+from guard.parts.features import layer_rows
+from guard.parts.heads import Head, Regression
+from guard.parts.neighbours import nearest_distances
 from guard.run import Run
 from guard.specs import require_range
 
@@ -33,14 +35,14 @@ class IntrinsicDimension(Detector):
     bank: int = 100
     every_layer: bool = False
     name = "lid"
-    head = Regression()
+    head: ClassVar[Head] = Regression()
     needs_layers = True
     needs = "clean data, attacks"
     cost = "100 distances for each layer"
 
     def __post_init__(self) -> None:
-        require_range("lid:bank", self.bank, 3, 2000)
-        require_range("lid:k", self.k, 2, self.bank)
+        require_range(f"{self.name}:bank", self.bank, 3, 2000)
+        require_range(f"{self.name}:k", self.k, 2, self.bank)
 
     @property
     def most_rows(self) -> int:
@@ -56,17 +58,14 @@ class IntrinsicDimension(Detector):
         centres = {name: bank.mean(axis=0) for name, bank in rows.items()}
         return {**state, "centres": centres, "banks": {name: rows[name] - centres[name] for name in rows}}
 
-    def evidence(self, state: State, run: Run) -> Tensor:
-        columns = [
-            intrinsic_dimension(nearest_distances(rows - state["centres"][name], state["banks"][name], self.k))
+    def distances(self, state: State, run: Run) -> list[Tensor]:
+        return [
+            nearest_distances(rows - state["centres"][name], state["banks"][name], self.k)
             for name, rows in self.collect(state, run).items()
         ]
-        return ops.log(ops.stack(columns, axis=1))
 
-
-def nearest_distances(rows: Tensor, bank: Tensor, k: int) -> Tensor:
-    """Rising, and never zero."""
-    return ops.sqrt(1e-12 - ops.top_k(-squared_distances(rows, bank), min(k, bank.shape[0]))[0])
+    def evidence(self, state: State, run: Run) -> Tensor:
+        return ops.log(ops.stack([intrinsic_dimension(each) for each in self.distances(state, run)], axis=1))
 
 
 def intrinsic_dimension(distances: Tensor) -> Tensor:

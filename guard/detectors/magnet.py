@@ -8,7 +8,7 @@ from keras import ops
 from guard.backend import Tensor
 from guard.detectors.base import Detector, Reference, State
 from guard.detectors.registry import register
-from guard.parts.features import flattened
+from guard.parts.features import flattened, random_window
 from guard.parts.heads import Maximum, Parameters
 from guard.parts.networks import apply_layer, new_layer, train
 from guard.parts.squeezers import is_two_tone
@@ -59,8 +59,8 @@ class MagNet(Detector):
             return [new_layer(rng, 3, 3, *widths[at : at + 2], gain=8) for at in range(hidden + 1)]
 
         def draw() -> list[np.ndarray]:
-            top, left = (rng.integers(max(1, size - _CROP + 1)) for size in images.shape[1:3])
-            clean = images[rng.integers(len(images), size=_BATCH), top : top + _CROP, left : left + _CROP]
+            window = random_window(images.shape, _CROP, rng)
+            clean = images[rng.integers(len(images), size=_BATCH), *window]
             return [np.clip(clean + noise * rng.standard_normal(clean.shape, np.float32), 0, 1), clean]
 
         def loss(networks: Parameters, batch: list[Tensor]) -> Tensor:

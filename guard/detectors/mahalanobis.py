@@ -43,6 +43,8 @@ class Mahalanobis(Detector):
             "gaussians": {name: fit_class_gaussians(rows[name], reference.labels, classes) for name in rows},
         }
 
+    def distances(self, state: State, run: Run) -> list[Tensor]:
+        return [class_distances(state["gaussians"][name], rows) for name, rows in self.collect(state, run).items()]
+
     def evidence(self, state: State, run: Run) -> Tensor:
-        distances = [class_distances(state["gaussians"][name], rows) for name, rows in self.collect(state, run).items()]
-        return ops.sqrt(ops.stack([picked(layer, run.predicted) for layer in distances], axis=1) + 1e-12)
+        return ops.sqrt(ops.stack([picked(each, run.predicted) for each in self.distances(state, run)], axis=1) + 1e-12)

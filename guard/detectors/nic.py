@@ -11,9 +11,8 @@ from guard.detectors.base import Detector, Reference, State
 from guard.detectors.registry import register
 from guard.parts.features import layer_rows
 from guard.parts.gaussians import fit_components, projected
-from guard.parts.heads import Parameters, bounded_iterations
 from guard.parts.kernels import MOST_ROWS, OneClass, fit_one_class, novelty
-from guard.parts.networks import apply_layer
+from guard.parts.networks import apply_layer, fit_probe
 from guard.run import Run
 from guard.specs import require_range
 
@@ -74,18 +73,3 @@ class InvariantChecking(Detector):
             readings.append(ops.softmax(apply_layer(fit["probe"], values)))
         pairs = zip(state["pairs"], pairwise(readings), strict=True)
         return ops.stack([*columns, *(novelty(svm, ops.concatenate(pair, axis=1)) for svm, pair in pairs)], axis=1)
-
-
-def fit_probe(values: np.ndarray, labels: np.ndarray) -> tuple[Parameters, np.ndarray]:
-    """A softmax layer, and its readings of each row when trained without that row."""
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import cross_val_predict
-
-    spread, regression = max(float(values.std()), 1e-9), LogisticRegression(C=0.3, max_iter=200)
-    with bounded_iterations():
-        unseen = cross_val_predict(regression, values / spread, labels, cv=3, method="predict_proba")
-        regression.fit(values / spread, labels)
-    kernel, bias = regression.coef_.T / spread, regression.intercept_
-    if len(bias) == 1:  # For two classes, scikit-learn keeps only the second one's logit.
-        kernel, bias = np.hstack([0 * kernel, kernel]), np.append(0, bias)
-    return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}, unseen

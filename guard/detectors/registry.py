@@ -12,7 +12,14 @@ from guard.specs import build, split_specs
 from guard.verdict import INVALID
 
 DEFAULT = "fusion"
-BUILT_IN = ("fusion", "kd_bu", "lid", "nss", "fs", "magnet", "dnr", "sfad", "nic", "mahalanobis")
+BUILT_IN = (
+    DEFAULT,
+    *("kd_bu", "lid", "nss", "fs", "magnet", "dnr", "sfad", "nic", "mahalanobis"),
+    *("softmax", "divergence", "logit_net", "abnormality", "regularised", "second_model", "mutual_information", "gran"),
+    *("raw_input", "residual", "pca", "erase_restore", "noise_reduction", "pixel_model", "spectral"),
+    *("subnetwork", "safetynet", "histogram", "pca_cascade", "raid", "knn", "influence", "context", "gmm", "ada"),
+    *("evolution", "multilid", "layer_regression", "extra_class", "rce"),
+)
 D = TypeVar("D", bound=type[Detector])
 _classes: dict[str, type[Detector]] = {}
 
@@ -26,6 +33,11 @@ def register(kind: D) -> D:
         raise OptionError(f"{name!r} is a built-in detector. Give {kind.__name__} another name.")
     _classes[name] = kind
     return kind
+
+
+def variant(kind: type[Detector], name: str, **members: Any) -> Detector:
+    """A registered detector that holds the user's own code, which no calibration file may."""
+    return register(type(kind.__name__, (kind,), {"name": name, **members}))()
 
 
 def available() -> dict[str, type[Detector]]:

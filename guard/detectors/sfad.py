@@ -1,6 +1,5 @@
 """Selective and feature-based adversarial detection (Aldahdooh, Hamidouche and Deforges, 2021)."""
 
-import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,8 +9,8 @@ from keras import ops
 from guard.backend import Tensor
 from guard.detectors.base import Detector, Reference, State
 from guard.detectors.registry import register
-from guard.parts.features import flattened, margin, on_grid
-from guard.parts.heads import Maximum, Parameters, fit_scaler, scaled
+from guard.parts.features import flattened, layer_map, margin
+from guard.parts.heads import Maximum, Parameters, fit_channel_scaler, scaled
 from guard.parts.networks import apply_layer, new_layer, train
 from guard.run import Run
 from guard.specs import require_range
@@ -59,18 +58,11 @@ class SelectiveFeatures(Detector):
         return {"layers": reference.subject.anatomy.chosen[-3:]}
 
     def collect(self, state: State, run: Run) -> dict[str, Tensor]:
-        taps = run.subject.anatomy.by_name
-        maps = {name: on_grid(run.layers[name], taps[name].shape, _WIDEST) for name in state["layers"]}
-        return {
-            name: ops.reshape(x, (-1, math.prod(x.shape[1:-2]), x.shape[-2] if len(x.shape) > 2 else 1, x.shape[-1]))
-            for name, x in maps.items()
-        }
+        return {name: layer_map(run, name, _WIDEST) for name in state["layers"]}
 
     def fit(self, state: State, rows: dict[str, np.ndarray], reference: Reference) -> State:
         rng, classes = reference.rng, reference.subject.anatomy.classes
-        scalers = [fit_scaler(rows[name].reshape(-1, rows[name].shape[-1])) for name in state["layers"]]
-        for scaler in scalers:  # Nearly dead channels must not be amplified into noise.
-            scaler["gain"] = np.minimum(scaler["gain"], 2 * np.median(scaler["gain"]))
+        scalers = [fit_channel_scaler(rows[name]) for name in state["layers"]]
         maps = [scaled(scaler, rows[name]) for scaler, name in zip(scalers, state["layers"], strict=True)]
         networks = {
             "layers": [_new_classifier(rng, x.shape[1:], self.width, classes) for x in maps],

@@ -40,6 +40,28 @@ def layer_rows(run: Run, name: str, most: int) -> Tensor:
     return flattened(on_grid(run.layers[name], run.subject.anatomy.by_name[name].shape, most))
 
 
+def layer_map(run: Run, name: str, most: int) -> Tensor:
+    """A tapped layer as maps of at most `most` values."""
+    return as_maps(on_grid(run.layers[name], run.subject.anatomy.by_name[name].shape, most))
+
+
+def as_maps(x: Tensor) -> Tensor:
+    """As (rows, height, width, channels), whatever its rank."""
+    return ops.reshape(x, (-1, math.prod(x.shape[1:-2]), x.shape[-2] if len(x.shape) > 2 else 1, x.shape[-1]))
+
+
+def input_rows(run: Run, most: int) -> Tensor:
+    """The primary input as flat rows of at most `most` values."""
+    field = run.subject.inputs.field
+    return flattened(on_grid(run.unit, field.image_shape or field.shape, most))
+
+
+def central(images: Any, side: int) -> Any:
+    """The middle of each image at full resolution, since averaging would wipe out an attack's texture."""
+    top, left = (max(0, size - side) // 2 for size in images.shape[1:3])
+    return images[:, top : top + side, left : left + side]
+
+
 def _averaged(x: Tensor, axis: int, size: int) -> Tensor:
     length = x.shape[axis]
     if length == size:
@@ -62,6 +84,16 @@ def channel_means(x: Tensor) -> Tensor:
 def channel_summary(x: Tensor) -> Tensor:
     """Each channel's mean and maximum over positions; a plain vector as it is."""
     return ops.concatenate([channel_means(x), ops.max(x, axis=_positions(x))], axis=1) if _positions(x) else x
+
+
+def random_window(shape: tuple[int, ...], side: int, rng: np.random.Generator) -> Any:
+    """Slices of height and width for a random square of a batch of images."""
+    return tuple(slice(start := rng.integers(max(1, size - side + 1)), start + side) for size in shape[1:3])
+
+
+def soft_above(x: Tensor, edges: Tensor, ramp: float) -> Tensor:
+    """On a new last axis, whether x passes each edge. A short ramp keeps rounding error from flipping the answer."""
+    return ops.clip((x[..., None] - edges) / ramp, 0, 1)
 
 
 def picked(values: Tensor, one_hot: Tensor) -> Tensor:

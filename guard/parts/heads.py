@@ -62,6 +62,12 @@ def fit_scaler(rows: np.ndarray, least_spread: float = 1e-4) -> Parameters:
     return {"centre": rows.mean(axis=0).astype(np.float32), "gain": (1 / np.maximum(spread, floor)).astype(np.float32)}
 
 
+def fit_channel_scaler(maps: np.ndarray) -> Parameters:
+    """For the last axis. Nearly dead channels are not amplified into noise."""
+    scaler = fit_scaler(maps.reshape(-1, maps.shape[-1]))
+    return {**scaler, "gain": np.minimum(scaler["gain"], 2 * np.median(scaler["gain"]))}
+
+
 def scaled(scaler: Parameters, rows: Any) -> Any:
     """Standardised rows, for arrays and tensors alike."""
     return (rows - scaler["centre"]) * scaler["gain"]
@@ -111,3 +117,24 @@ class Regression(Head):
 
     def score(self, parameters: Parameters, evidence: Tensor) -> Tensor:
         return ops.sum(scaled(parameters, evidence) * parameters["weights"], axis=1) + parameters["bias"]
+
+
+class Stages(Head):
+    """A regression for each stage of evidence shaped (rows, stages, k). Any one stage can clear an input.
+
+    Each stage's zero is the score that 97% of training attacks exceed.
+    """
+
+    supervised = True
+
+    def fit(self, lessons: Lessons) -> Parameters:
+        stages = []
+        for rows in np.moveaxis(lessons.evidence, 1, 0):
+            stage = Regression().fit(replace(lessons, evidence=rows))
+            stage["bias"] -= float(np.quantile(Regression().evaluate(stage, rows[lessons.hostile]), 0.03))
+            stages.append(stage)
+        return {"stages": stages}
+
+    def score(self, parameters: Parameters, evidence: Tensor) -> Tensor:
+        scores = [Regression().score(stage, evidence[:, at]) for at, stage in enumerate(parameters["stages"])]
+        return ops.min(ops.stack(scores, axis=1), axis=1)

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops, tree
 
 from guard.backend import Tensor, to_numpy
-from guard.parts.heads import Parameters
+from guard.parts.heads import Parameters, bounded_iterations
 
 
 def new_layer(rng: np.random.Generator, *shape: int, gain: float = 2.0) -> Parameters:
@@ -52,3 +52,18 @@ def train(
     for _ in range(steps):
         objective.train_on_batch(tuple(draw()))
     return tree.pack_sequence_as(parameters, to_numpy([value.value for value in objective.values]))
+
+
+def fit_probe(values: np.ndarray, labels: np.ndarray) -> tuple[Parameters, np.ndarray]:
+    """A softmax layer, and its readings of each row when trained without that row."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import cross_val_predict
+
+    spread, regression = max(float(values.std()), 1e-9), LogisticRegression(C=0.3, max_iter=200)
+    with bounded_iterations():
+        unseen = cross_val_predict(regression, values / spread, labels, cv=3, method="predict_proba")
+        regression.fit(values / spread, labels)
+    kernel, bias = regression.coef_.T / spread, regression.intercept_
+    if len(bias) == 1:  # For two classes, scikit-learn keeps only the second one's logit.
+        kernel, bias = np.hstack([0 * kernel, kernel]), np.append(0, bias)
+    return {"kernel": kernel.astype(np.float32), "bias": bias.astype(np.float32)}, unseen

@@ -1,4 +1,4 @@
-"""The default detector's head: a small network for attacks like those it saw, and an outlier score for the rest."""
+"""Heads that are small dense networks."""
 
 import numpy as np
 from keras import ops
@@ -11,8 +11,8 @@ from guard.parts.networks import apply_layer
 _MEMBERS, _UNITS, _STEPS = 3, 48, 1500
 
 
-class Perceptron(Head):
-    """The larger of an ensemble's log-odds and a Mahalanobis outlier score, which gets a tenth of any budget."""
+class Network(Head):
+    """The mean log-odds of a few networks with one hidden layer."""
 
     supervised = True
 
@@ -40,23 +40,30 @@ class Perceptron(Head):
             "bias": np.hstack([m.intercepts_[0] for m in members]),
         }
         kernel, bias = np.vstack([m.coefs_[1] for m in members]), sum(m.intercepts_[1] for m in members)
-        benign = rows[~lessons.hostile]
+        return {**scaler, "hidden": hidden, "out": {"kernel": kernel / _MEMBERS, "bias": bias / _MEMBERS}}
+
+    def score(self, parameters: Parameters, evidence: Tensor) -> Tensor:
+        return _odds(parameters, scaled(parameters, evidence))
+
+
+class Perceptron(Network):
+    """The default's head: the larger of the log-odds and an outlier score, which gets a tenth of any budget."""
+
+    def fit(self, lessons: Lessons) -> Parameters:
+        fitted = super().fit(lessons)
+        benign = scaled(fitted, lessons.evidence[~lessons.hostile])
         usual = {"centre": benign.mean(axis=0), "axes": whitener(benign - benign.mean(axis=0))}
-        fitted = {
-            **scaler,
-            "hidden": hidden,
-            "out": {"kernel": kernel / _MEMBERS, "bias": bias / _MEMBERS},
-            "usual": usual,
-        }
-        odds = self.evaluate({**fitted, "slope": 0.0, "offset": -1e9}, lessons.evidence[lessons.pristine])
+        odds = Network().evaluate(fitted, lessons.evidence[lessons.pristine])
         near, far = np.quantile(np.log((projected(usual, benign) ** 2).mean(axis=1) + 1e-6), [0.995, 0.999])
         low, high = np.quantile(odds, [0.95, 0.99])
         slope = max(high - low, 1) / max(far - near, 0.25)
-        return {**fitted, "slope": float(slope), "offset": float(low - slope * near)}
+        return {**fitted, "usual": usual, "slope": float(slope), "offset": float(low - slope * near)}
 
     def score(self, parameters: Parameters, evidence: Tensor) -> Tensor:
         rows = scaled(parameters, evidence)
-        odds = apply_layer(parameters["out"], ops.relu(apply_layer(parameters["hidden"], rows)))[:, 0]
-        return ops.maximum(
-            odds, parameters["slope"] * log_mean_square(projected(parameters["usual"], rows)) + parameters["offset"]
-        )
+        outlying = log_mean_square(projected(parameters["usual"], rows))
+        return ops.maximum(_odds(parameters, rows), parameters["slope"] * outlying + parameters["offset"])
+
+
+def _odds(network: Parameters, rows: Tensor) -> Tensor:
+    return apply_layer(network["out"], ops.relu(apply_layer(network["hidden"], rows)))[:, 0]

@@ -15,9 +15,26 @@ def edge_padded(images: Tensor, before: int, after: int) -> Tensor:
     return images
 
 
+def stepped(unit: Tensor, coarse: Tensor) -> Tensor:
+    """`coarse`, with the identity's gradient, so that an adaptive attack is not flattered by a zero one."""
+    return ops.stop_gradient(coarse) + (unit - ops.stop_gradient(unit))
+
+
 def bit_depth(unit: Tensor, bits: int) -> Tensor:
-    """Its gradient is the identity's, so that an adaptive attack is not flattered by a zero one."""
-    return ops.stop_gradient(ops.round(unit * (2**bits - 1)) / (2**bits - 1)) + (unit - ops.stop_gradient(unit))
+    return stepped(unit, ops.round(unit * (2**bits - 1)) / (2**bits - 1))
+
+
+def convolved(images: Tensor, window: np.ndarray) -> Tensor:
+    """Each channel by itself, at the same size."""
+    kernel = np.tile(window[..., None, None], (1, 1, images.shape[3], 1)).astype(np.float32)
+    reach = len(window) // 2
+    return ops.depthwise_conv(edge_padded(images, reach, reach), kernel, data_format="channels_last")
+
+
+def blurred(images: Tensor, sigma: float) -> Tensor:
+    reach = int(np.ceil(2 * sigma))
+    bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
+    return convolved(images, np.outer(bell, bell) / bell.sum() ** 2)
 
 
 def median_2x2(images: Tensor) -> Tensor:

@@ -4,14 +4,12 @@ It reads how strongly each of a few learnt filters responds in each small region
 changes are transplanted onto other images, which also stops the network from learning the images themselves.
 """
 
-from typing import Any
-
 import numpy as np
 from keras import ops
 
 from guard.backend import Tensor
 from guard.inputs import levels_of
-from guard.parts.features import channel_summary
+from guard.parts.features import channel_summary, random_window
 from guard.parts.harmless import changed_at_random
 from guard.parts.heads import Parameters
 from guard.parts.networks import apply_layer, new_layer, train
@@ -38,7 +36,7 @@ def fit_texture(images: np.ndarray, sources: np.ndarray, changes: np.ndarray, rn
     targets = np.repeat(np.array([1, 0], np.float32), _HALF_BATCH)
 
     def draw() -> list[np.ndarray]:
-        window = _window(hostile.shape, _CROP * stride, rng)
+        window = random_window(hostile.shape, _CROP * stride, rng)
         halves = [pool[rng.integers(len(pool), size=_HALF_BATCH), *window] for pool in (hostile, benign)]
         return [np.concatenate(halves) / np.float32(255), targets]
 
@@ -59,17 +57,13 @@ def texture_odds(network: Parameters, images: Tensor) -> Tensor:
     return apply_layer(network["out"], ops.relu(apply_layer(network["hidden"], summary)))[:, 0]
 
 
-def _window(shape: tuple[int, ...], side: int, rng: np.random.Generator) -> Any:
-    return tuple(slice(start := rng.integers(max(1, size - side + 1)), start + side) for size in shape[1:3])
-
-
 def _training_pools(
     images: np.ndarray, sources: np.ndarray, changes: np.ndarray, count: int, side: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """8-bit crops, hostile and benign. Both kinds go through harmless changes."""
 
     def batch(size: int = 100) -> list[np.ndarray]:
-        window = _window(images.shape, side, rng)
+        window = random_window(images.shape, side, rng)
         picks, transplanted = rng.integers(len(changes), size=size), rng.random((size, 1, 1, 1)) < 0.7
         hosts = np.where(transplanted, images[rng.integers(len(images), size=size), *window], sources[picks, *window])
         # Dithered, so that a change of less than half a level survives rounding in part.
