@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import typer
 from scipy.stats import binomtest
-from sklearn.metrics import roc_auc_score
 
-from benchmarks.results import record
+from benchmarks.results import auroc, record
 from benchmarks.victims import BUDGET, EIGHT, Victim
 from calibrate import evaluate
 
@@ -52,10 +51,6 @@ def rates(p_values: np.ndarray) -> dict[str, Any]:
         "high": high,
         "at_1": (p_values <= 0.01).mean(),
     }
-
-
-def auroc(clean: np.ndarray, attacked: np.ndarray) -> float:
-    return roc_auc_score([0] * len(clean) + [1] * len(attacked), [*clean, *attacked])
 
 
 def main(

@@ -1,30 +1,20 @@
-"""Rewrite the tables of docs/benchmarks.md from the result files: python -m benchmarks.document"""
+"""Rewrite the tables and plots of the docs from the result files: python -m benchmarks.document"""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
-from benchmarks.results import RESULTS
+from benchmarks.results import RESULTS, markdown
+from benchmarks.review import plots, tables
 from benchmarks.victims import EIGHT
 
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+DOCS = Path(__file__).parent.parent / "docs"
 
 
 def read(name: str) -> pd.DataFrame:
     return pd.read_csv(RESULTS / f"{name}.csv").replace(EIGHT, "eight")
-
-
-def markdown(frame: pd.DataFrame) -> str:
-    def cell(value: Any) -> str:
-        if pd.isna(value) or not isinstance(value, float):
-            return "" if pd.isna(value) else str(value)
-        return f"{value:,.0f}" if value >= 100 or value.is_integer() else f"{value:.{1 if value >= 10 else 2}f}"
-
-    rows = [list(frame.columns), ["---"] * frame.shape[1], *frame.itertuples(index=False)]
-    return "".join(f"| {' | '.join(map(cell, row))} |\n" for row in rows)
 
 
 def rates(detectors: str) -> pd.DataFrame:
@@ -54,15 +44,32 @@ DERIVED: dict[str, Callable[[], pd.DataFrame]] = {
     "interfaces": interfaces,
     "start_up": start_up,
     "overload": lambda: read("overload").melt(var_name="measure"),
+    "averages": tables.averages,
+    "deployed_averages": tables.deployed_averages,
+    "default_targets": tables.default_targets,
+    "lid_flaw": lambda: tables.flaws("LID"),
+    "nic_flaw": lambda: tables.flaws("NIC"),
+    "gaps": tables.gaps,
+    "peers": tables.peers,
+    "leaderboard_cifar10": lambda: tables.leaderboard("cifar10"),
+    "leaderboard_mnist": lambda: tables.leaderboard("mnist"),
 }
 
 
-def main() -> None:
+def write_tables(docs: Path) -> None:
     def table(match: re.Match[str]) -> str:
         name = match[1]
         return f"<!-- {name} -->\n{markdown(DERIVED[name]() if name in DERIVED else read(name))}"
 
-    PAGE.write_text(re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", table, PAGE.read_text()))
+    for page in docs.glob("*.md"):
+        page.write_text(re.sub(r"<!-- (\w+) -->\n(?:\|.*\n)*", table, page.read_text()))
+    (docs / "review-tables.md").write_text(tables.page())
+
+
+def main() -> None:
+    write_tables(DOCS)
+    plots.average_detection(DOCS / "figures" / "average-detection.png")
+    plots.leaderboard(DOCS / "figures" / "leaderboard.png")
 
 
 if __name__ == "__main__":

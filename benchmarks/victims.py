@@ -1,7 +1,9 @@
 """The models and data under test. Calibrations and attacks are cached by their settings, so a killed run resumes."""
 
+import hashlib
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +16,7 @@ from prometheus_client import CollectorRegistry
 from benchmarks.results import peak_megabytes, record
 from calibrate import attack, calibrate
 from guard import Calibration, Guard
+from guard.files import replacing
 
 CACHE = Path(__file__).parent / "cache"
 EIGHT = "kd_bu,lid,nss,fs,magnet,dnr,sfad,nic"
@@ -26,6 +29,7 @@ class Victim:
 
     folder: Path
     name: str
+    cache: Path = CACHE
 
     @property
     def model_path(self) -> Path:
@@ -34,6 +38,16 @@ class Victim:
     @cached_property
     def model(self) -> keras.Model:
         return keras.saving.load_model(self.model_path, compile=False)
+
+    @cached_property
+    def surrogate(self) -> keras.Model:
+        return keras.saving.load_model(self.folder / f"{self.name}-surrogate.keras", compile=False)
+
+    @cached_property
+    def _digest(self) -> str:
+        """Part of every cache key, so that nothing is reused for a retrained model."""
+        files = (self.model_path, self.folder / f"{self.name}-surrogate.keras")
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.exists())).hexdigest()[:8]
 
     @cached_property
     def _halves(self) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -50,9 +64,36 @@ class Victim:
     def test(self) -> tuple[np.ndarray, np.ndarray]:
         return self._halves[1]
 
+    @cached_property
+    def training(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first 10,000 images that the model trained on."""
+        with np.load(self.folder / f"{self.name}.npz") as stored:
+            return stored["x_train"][:10_000] / np.float32(255), stored["y_train"][:10_000]
+
+    @cached_property
+    def right(self) -> np.ndarray:
+        """Which of the test inputs the model gets right."""
+        return self.remembered("answers", make=lambda: self.answers(self.test[0])) == self.test[1]
+
+    @cached_property
+    def kept(self) -> tuple[np.ndarray, np.ndarray]:
+        """The test inputs that the model gets right."""
+        return self.test[0][self.right], self.test[1][self.right]
+
+    def answers(self, x: np.ndarray) -> np.ndarray:
+        return self.model.predict(x, verbose=0).argmax(axis=1) if len(x) else np.zeros(0, int)
+
+    def remembered(self, *settings: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
+        if not (path := self.cached(*settings, suffix=".npy")).exists():
+            with replacing(path) as file:
+                np.save(file, make())
+        return np.load(path)
+
     def cached(self, *settings: Any, suffix: str) -> Path:
-        CACHE.mkdir(exist_ok=True)
-        return CACHE / (re.sub(r"[^\w.=-]+", "_", "-".join(map(str, (self.name, *settings)))) + suffix)
+        self.cache.mkdir(parents=True, exist_ok=True)
+        return self.cache / (
+            re.sub(r"[^\w.=-]+", "_", "-".join(map(str, (self.name, self._digest, *settings)))) + suffix
+        )
 
     def calibration(self, detectors: str, seed: int = 0) -> Path:
         path = self.cached(detectors, seed, suffix=".joblib")
@@ -68,8 +109,8 @@ class Victim:
             record("calibration", key, [{**found, "peak_mb": peak_megabytes()}])
         return path
 
-    def guard(self, calibration: Calibration | Path) -> Guard:
-        return Guard(self.model, calibration, registry=CollectorRegistry())
+    def guard(self, calibration: Calibration | Path, **options: Any) -> Guard:
+        return Guard(self.model, calibration, registry=CollectorRegistry(), **options)
 
     def attacked(self, spec: str, limit: int) -> np.ndarray:
         """The successful 8-bit attacks on `limit` test inputs."""

@@ -141,7 +141,7 @@ class _Job:
     def calibration(self, fit: Fit) -> Calibration:
         subject, names = self.target.subject, self.data.class_names
         decision = fit.decision(subject.anatomy.classes)
-        saved = [SavedDetector(detector.name, detector.options, state) for detector, state in fit.detectors]
+        saved = [SavedDetector.of(*entry) for entry in fit.detectors]
         notes = [f"{entry.name}: {note}" for entry in saved for note in entry.state.get("notes", ())]
         findings = {
             "rows": {name: len(part) for name, part in vars(self.rows).items()},

@@ -9,7 +9,8 @@ import numpy as np
 from guard import storage
 from guard.anatomy import Anatomy
 from guard.decision import Decision
-from guard.detectors.registry import restore
+from guard.detectors.base import Detector
+from guard.detectors.registry import is_built_in, restore
 from guard.errors import CalibrationError, ModelError
 from guard.files import PathLike
 from guard.fingerprint import Fingerprint
@@ -24,6 +25,13 @@ class SavedDetector:
     name: str
     options: dict[str, Any]
     state: dict[str, Any]
+
+    @classmethod
+    def of(cls, detector: Detector, state: dict[str, Any]) -> "SavedDetector":
+        return cls(detector.name, detector.options, {**state, "built_in": is_built_in(type(detector))})
+
+    def restored(self) -> Fitted:
+        return Fitted(restore(self.name, self.options, built_in=self.state.get("built_in") is True), self.state)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +68,7 @@ class Calibration:
     def scorer(self, model: keras.Model, *, xla: bool = False) -> Scorer:
         """The compiled detectors beside a snapshot of `model`, which must be the model that was calibrated."""
         require_model(model)
-        fitted = [Fitted(restore(saved.name, saved.options), saved.state) for saved in self.detectors]
+        fitted = [saved.restored() for saved in self.detectors]
         self.fingerprint.verify(model, self.inputs)
         return Scorer(Subject(model, self.inputs, self.anatomy), fitted, xla=xla)
 

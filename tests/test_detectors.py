@@ -147,9 +147,27 @@ def test_a_file_names_its_detector_and_needs_it_registered(model, data, tmp_path
     quick(model, data.clean.x, detectors=[Brightness(power=2)]).save(tmp_path / "guard.joblib")
     scores = private_guard(model, tmp_path / "guard.joblib").check(data.fresh.x).scores["brightness"]
     np.testing.assert_allclose(scores, (data.fresh.x**2).mean(axis=(1, 2, 3)), rtol=1e-5)
-    monkeypatch.delitem(registry._classes, "brightness")
+    monkeypatch.delitem(registry._own, "brightness")
     with pytest.raises(CalibrationError, match="'brightness', which is not registered"):
         private_guard(model, Calibration.load(tmp_path / "guard.joblib"))
+
+
+def test_a_users_detector_keeps_its_name_when_a_built_in_takes_it(model, data, twice, monkeypatch):
+    class Own(Detector):
+        name = "softmax"
+
+        def evidence(self, state, run):
+            return ops.mean(run.unit, axis=(1, 2))
+
+    monkeypatch.setitem(registry._own, "softmax", Own)
+    own = quick(model, data.clean.x[:300], detectors="softmax")
+    del own.detectors[0].state["built_in"]  # As the first release saved it.
+    scores = [private_guard(model, each).check(data.fresh.x).scores["softmax"] for each in (own, twice[0]["softmax"])]
+    np.testing.assert_allclose(scores[0], data.fresh.x.mean(axis=(1, 2, 3)), rtol=1e-5)
+    assert np.median(scores[1]) < 0
+    monkeypatch.delitem(registry._own, "softmax")
+    with pytest.raises(CalibrationError, match="'softmax', which is not registered"):
+        private_guard(model, own)
 
 
 def table_model(*middle):

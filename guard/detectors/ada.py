@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from keras import ops
 
 from guard.backend import Tensor
-from guard.detectors.base import State
+from guard.detectors.base import Reference, State
 from guard.detectors.mahalanobis import Mahalanobis
 from guard.detectors.registry import register
 from guard.parts.features import picked
@@ -16,12 +16,16 @@ from guard.run import Run, top_class
 @register
 @dataclass(frozen=True)
 class AnomalyDetection(Mahalanobis):
-    """In each layer, class Gaussians name the likeliest other class. The evidence is log KL(P || Q) over that class
-    and the predicted one, where P comes from the Gaussians and Q from the model. The score is the largest.
+    """In each of the last two layers, class Gaussians name the likeliest other class. The evidence is log KL(P || Q)
+    over that class and the predicted one, with P from the Gaussians and Q from the model. The score is the largest.
     """
 
     name = "ada"
     head = Maximum(standardise=False)
+
+    def prepare(self, reference: Reference) -> State:
+        # Early layers misname the class of many clean inputs, which would drown the rest.
+        return {"layers": reference.subject.anatomy.chosen[-2:]}
 
     def evidence(self, state: State, run: Run) -> Tensor:
         columns = []

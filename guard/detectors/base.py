@@ -21,7 +21,8 @@ from guard.specs import options_of
 State = dict[str, Any]
 """Plain data: dicts, lists, numbers, text and arrays. Inside the graph, the arrays arrive as tensors.
 
-Two keys are special. `layers` lists the layers to tap, and `notes` holds sentences for the user.
+Three keys are special. `layers` lists the layers to tap, `notes` holds sentences for the user, and saving sets
+`built_in`.
 """
 
 

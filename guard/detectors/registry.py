@@ -12,16 +12,18 @@ from guard.specs import build, split_specs
 from guard.verdict import INVALID
 
 DEFAULT = "fusion"
+_RESERVED = (DEFAULT, "kd_bu", "lid", "nss", "fs", "magnet", "dnr", "sfad", "nic", "mahalanobis")
+"""Any other built-in name yields to a user's detector, so that a release which adds one breaks nobody."""
 BUILT_IN = (
-    DEFAULT,
-    *("kd_bu", "lid", "nss", "fs", "magnet", "dnr", "sfad", "nic", "mahalanobis"),
+    *_RESERVED,
     *("softmax", "divergence", "logit_net", "abnormality", "regularised", "second_model", "mutual_information", "gran"),
     *("raw_input", "residual", "pca", "erase_restore", "noise_reduction", "pixel_model", "spectral"),
     *("subnetwork", "safetynet", "histogram", "pca_cascade", "raid", "knn", "influence", "context", "gmm", "ada"),
     *("evolution", "multilid", "layer_regression", "extra_class", "rce"),
 )
 D = TypeVar("D", bound=type[Detector])
-_classes: dict[str, type[Detector]] = {}
+_built_in: dict[str, type[Detector]] = {}
+_own: dict[str, type[Detector]] = {}
 
 
 def register(kind: D) -> D:
@@ -29,10 +31,14 @@ def register(kind: D) -> D:
     name = getattr(kind, "name", "")
     if not name.isidentifier() or name != name.lower() or name == INVALID:
         raise OptionError(f"{kind.__name__}.name must be a lower-case identifier, not {INVALID!r}. Received: {name!r}.")
-    if name in BUILT_IN and kind.__module__ != f"guard.detectors.{name}":
+    if name in _RESERVED and not is_built_in(kind):
         raise OptionError(f"{name!r} is a built-in detector. Give {kind.__name__} another name.")
-    _classes[name] = kind
+    (_built_in if is_built_in(kind) else _own)[name] = kind
     return kind
+
+
+def is_built_in(kind: type[Detector]) -> bool:
+    return kind.__module__ == f"guard.detectors.{kind.name}"
 
 
 def variant(kind: type[Detector], name: str, **members: Any) -> Detector:
@@ -42,7 +48,7 @@ def variant(kind: type[Detector], name: str, **members: Any) -> Detector:
 
 def available() -> dict[str, type[Detector]]:
     _import_all()
-    return {name: _classes[name] for name in (*BUILT_IN, *_classes)}
+    return {name: _built_in[name] for name in BUILT_IN} | _own
 
 
 @cache
@@ -70,13 +76,15 @@ def choose(specs: str | Detector | Iterable[str | Detector] | None) -> list[Dete
     return chosen
 
 
-def restore(name: str, options: dict[str, Any]) -> Detector:
-    if name not in available():
+def restore(name: str, options: dict[str, Any], *, built_in: bool) -> Detector:
+    _import_all()
+    kinds = _built_in if built_in or name in _RESERVED else _own
+    if name not in kinds:
         raise CalibrationError(
             f"The calibration uses the detector {name!r}, which is not registered. Import the module that registers "
             "it first (--import MODULE on the command line), or upgrade keras-guard."
         )
     try:
-        return _classes[name](**options)
+        return kinds[name](**options)
     except TypeError as error:
         raise CalibrationError(f"The calibration's options do not suit the detector {name!r}: {error}") from error

@@ -21,7 +21,7 @@ class SafetyNet(Detector):
     """An RBF machine on the last layer, with each unit cut to four levels at its clean quartiles."""
 
     name = "safetynet"
-    head = SupportVectors()
+    head = SupportVectors(least_range=3)  # A unit that seldom fires must not be stretched to outweigh the rest.
     needs_layers = True
     needs = "clean data, attacks"
     cost = "kernels against up to 3,000 vectors"

@@ -92,13 +92,14 @@ class SupportVectors(Head):
     kernel: str = "rbf"
     penalty: float = 10.0
     gamma: float = 0.0
+    least_range: float = 1e-6
     supervised = True
 
     def estimator(self, lessons: Lessons) -> tuple[Parameters, Any]:
         from sklearn.svm import SVC
 
         low, high = np.quantile(lessons.evidence, [0.01, 0.99], axis=0).astype(np.float32)
-        scaler = {"centre": (low + high) / 2, "gain": 2 / np.maximum(high - low, 1e-6)}
+        scaler = {"centre": (low + high) / 2, "gain": 2 / np.maximum(high - low, self.least_range)}
         rows = lessons.rng.permutation(len(lessons.evidence))[:MOST_ROWS]
         evidence = scaled(scaler, lessons.evidence[rows])
         svm = SVC(

@@ -1,0 +1,1 @@
+"""The experiments of Aldahdooh et al., rebuilt: python -m benchmarks.review FOLDER"""

@@ -1,0 +1,44 @@
+"""Experiments on why some `paper` averages fall short of the published ones. Each changes one thing."""
+
+import numpy as np
+
+from benchmarks.review import paper
+from benchmarks.review.cells import AVERAGE, Judged, cell, record_cells
+from benchmarks.review.fits import evidence, fitted, verdicts
+from benchmarks.review.paper import Judgement, above, one_rule
+from benchmarks.review.rows import DATASETS
+from benchmarks.review.study import PUBLISHED, Study
+from benchmarks.review.tables import published
+
+
+def run(study: Study) -> None:
+    printed = published("tables").query("dataset == @study.name and threat != 'gray'")
+    alarms = printed.drop_duplicates(["detector", "attack"]).set_index(["detector", "attack"])["fpr"]
+    trials: dict[str, Judgement] = {}
+    for name, judgement in paper.judgements(study).items():
+        if name in ("kd_bu", "lid", "nss", "magnet"):
+            trials[f"{PUBLISHED[name]}, at the published false alarms"] = {
+                row: _cut_at(*pair, alarms[PUBLISHED[name], row.name]) for row, pair in judgement.items()
+            }
+    victim, sets = study.victim, paper.images_of(study)
+    seen = evidence(victim, [fit for fit in paper.paper_fits(study) if fit.name in ("magnet", "sfad")], sets)
+    if "magnet" in seen:
+        tail = alarms["MagNet", AVERAGE] / seen["magnet"][0].shape[1]
+        trials["MagNet, by all its scores"] = one_rule(study, above(seen["magnet"][0], tail), seen["magnet"])
+    if "sfad" in seen:
+        tail, doubt = alarms["SFAD", AVERAGE], verdicts(victim, fitted(victim, ["softmax"]), sets)["softmax"]
+        trials["SFAD, gates alone"] = one_rule(study, above(seen["sfad"][0], tail / 4, [0, 1, 2, 3]), seen["sfad"])
+        trials["SFAD, confidence alone"] = one_rule(study, above(seen["sfad"][0], tail, [4]), seen["sfad"])
+        trials["SFAD, the victim's confidence"] = one_rule(study, above(doubt[0], tail, [0]), doubt)
+    if "sfad" in seen and study.name in ("mnist", "svhn"):
+        spec = f"sfad:coverage={paper.SFAD[DATASETS.index(study.name)][0]}:steps=1500:noise=1"
+        longer = evidence(victim, paper.fitted_on_training_images(study, [spec]), sets)["sfad"]
+        trials["SFAD, trained longer and noisier"] = one_rule(study, paper.sfad_rule(study, longer[0]), longer)
+    cells = [cell(row, name, *pair) for name, found in trials.items() for row, pair in found.items()]
+    if cells:
+        record_cells(study, "paper", cells, file="causes")
+
+
+def _cut_at(clean: Judged, attacked: Judged, percent: float) -> tuple[Judged, Judged]:
+    cut = np.percentile(clean.scores, 100 - percent, method="higher")
+    return Judged(clean.scores, clean.scores > cut), Judged(attacked.scores, attacked.scores > cut)

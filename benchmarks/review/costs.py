@@ -1,0 +1,32 @@
+"""The review's Table 20 as measurements: what each detector adds in storage, fitting time and latency."""
+
+import numpy as np
+from keras import tree
+
+from benchmarks.review.fits import fitted
+from benchmarks.review.study import PUBLISHED, Study
+from calibrate.latency import bare_calls, mean_seconds
+
+_BATCHES = {1: 48, 64: 2}
+
+
+def run(study: Study) -> None:
+    victim, rows = study.victim, []
+    timed = {size: np.split(study.clean[: count * size], count) for size, count in _BATCHES.items()}
+    bare = {size: bare_calls(victim.model, batches[0]) for size, batches in timed.items()}
+    for size, forms in bare.items():
+        seconds = mean_seconds(forms, timed[size][:8])
+        bare[size] = {"bare": forms[min(seconds, key=seconds.__getitem__)]}
+    for fit in fitted(victim, study.detectors):
+        (saved,), stages = fit.calibration.detectors, fit.calibration.report["seconds"]
+        row = {
+            "detector": PUBLISHED.get(fit.name, fit.name),
+            "megabytes": sum(np.asarray(part).nbytes for part in tree.flatten(saved.state)) / 1e6,
+            "fit_seconds": stages[f"fit {fit.name}"],
+        }
+        guard = victim.guard(fit.calibration)
+        for size, batches in timed.items():
+            seconds = mean_seconds({"guard": guard.warmup(size).check, **bare[size]}, batches)
+            row |= {f"bare_ms_{size}": 1e3 * seconds["bare"], f"ratio_{size}": seconds["guard"] / seconds["bare"]}
+        rows.append(row)
+    study.record("costs", rows, "detector")
