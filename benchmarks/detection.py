@@ -1,4 +1,4 @@
-"""Detection and false alarms: python -m benchmarks.detection FOLDER VICTIM [--detectors ...]"""
+"""The default on what the review never tested: python -m benchmarks.detection FOLDER VICTIM"""
 
 from pathlib import Path
 from typing import Any
@@ -7,38 +7,26 @@ import numpy as np
 import typer
 from scipy.stats import binomtest
 
-from benchmarks.results import auroc, record
-from benchmarks.victims import BUDGET, EIGHT, Victim
+from benchmarks.results import record
+from benchmarks.review.rows import DATASETS
+from benchmarks.victims import BUDGET, Victim
 from calibrate import evaluate
 
-# Each attack, and how many test images it tries. MNIST needs far larger changes than the photographs do.
-CORE = {
-    "mnist": {"fgsm:eps=0.25": 500, "pgd:eps=0.25": 500, "deepfool:candidates=3": 200},
+_BEYOND = ("autopgd:steps=20", "momentum:steps=10", "targeted", "pgd:steps=10:jpeg=85")
+_SMOOTH = ("smooth:steps=10", "smooth:steps=10:luminance=true")
+# For victims other than the review's: each attack, and how many test inputs it tries.
+_PLAIN = {
     "table": {"fgsm:eps=0.1": 600, "pgd:eps=0.1": 600, "deepfool": 100},
-    "other": {"fgsm:eps=8/255": 500, "pgd:eps=8/255": 300, "deepfool": 120},
+    "resnet50": {"pgd:eps=4/255:steps=10": 80},
+    "other": {"pgd:eps=8/255": 400},
 }
-WIDER = {
-    "mnist": {
-        "bim:norm=2:eps=1.5:step=0.1:steps=100": 100,
-        "hca:eps=0.3125": 100,
-        "square:eps=0.3": 64,
-        "spatial:shift=10:angle=60": 200,
-    },
-    "other": {
-        "pgd:eps=2/255": 100,
-        "bim:norm=2:eps=0.3125:step=0.1:steps=40": 100,
-        "bim:norm=1:eps=15:step=4:steps=40": 100,
-        "hca:steps=40": 64,
-        "autopgd:steps=20": 64,
-        "momentum:steps=10": 100,
-        "targeted": 64,
-        "patch": 100,
-        "smooth:steps=10": 100,
-        "pgd:steps=10:jpeg=85": 100,
-        "square:steps=100": 64,
-        "spatial": 200,
-    },
-}
+
+
+def beyond(victim: Victim) -> dict[str, np.ndarray]:
+    """Successful attacks, by spec. MNIST needs far larger changes than photographs do."""
+    size = ":eps=0.25" if victim.name == "mnist" else ""
+    specs = [*(spec + size for spec in (*_BEYOND, *_SMOOTH)), "patch"]
+    return {spec: victim.attacked(spec, 64 if victim.name == "tiny-imagenet" else 100) for spec in specs}
 
 
 def rates(p_values: np.ndarray) -> dict[str, Any]:
@@ -53,27 +41,19 @@ def rates(p_values: np.ndarray) -> dict[str, Any]:
     }
 
 
-def main(
-    folder: Path, name: str, detectors: str = "fusion", seed: int = 0, wider: bool = False, clean: int = 5000
-) -> None:
-    victim, kind = Victim(folder, name), name if name in CORE else "other"
-    detectors = EIGHT if detectors == "eight" else detectors
-    path = victim.calibration(detectors, seed)
-    guard = victim.guard(path)
-    usual = guard.check(victim.test[0][:clean])
-    rows, aurocs = [{"inputs": "clean", **rates(usual.p_value)}], []
-    for spec, limit in (CORE[kind] | WIDER.get(kind, {}) if wider else CORE[kind]).items():
-        verdict = guard.check(victim.attacked(spec, limit))
-        rows.append({"inputs": spec, **rates(verdict.p_value), "auroc": auroc(-usual.p_value, -verdict.p_value)})
-        each = {detector: auroc(usual.scores[detector], scores) for detector, scores in verdict.scores.items()}
-        aurocs.append({"inputs": spec, "count": len(verdict), **each})
-    if wider:
-        x, y = (part[:1000] for part in victim.test)
+def main(folder: Path, name: str, seed: int = 0, clean: int = 5000, changed: int = 1000) -> None:
+    """False alarms are counted on `clean` test inputs, and on `changed` ones after each harmless change."""
+    victim = Victim(folder, name)
+    path = victim.calibration("fusion", seed)
+    guard, plain = victim.guard(path), _PLAIN.get(name, _PLAIN["other"])
+    attacked = beyond(victim) if name in DATASETS else {spec: victim.attacked(spec, n) for spec, n in plain.items()}
+    sets = {"clean": victim.test[0][:clean], **attacked}
+    rows = [{"inputs": title, **rates(guard.check(x).p_value)} for title, x in sets.items() if len(x)]
+    if changed:
+        x, y = (part[:changed] for part in victim.test)
         for change in evaluate(victim.model, path, x, y, attacks=[], limit=None).harmless:
             rows.append({"inputs": f"harmless {change.name}", **rates(change.p_values)})
-    record("rates", {"victim": name, "detectors": detectors, "seed": seed}, rows)
-    if detectors == EIGHT:
-        record("auroc", {"victim": name}, aurocs)
+    record("rates", {"victim": name, "seed": seed}, rows)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from guard.files import replacing
 CACHE = Path(__file__).parent / "cache"
 EIGHT = "kd_bu,lid,nss,fs,magnet,dnr,sfad,nic"
 BUDGET = 0.05
+UNLABELLED = ("residual", "attention")
+"""The victims that are calibrated without labels."""
 
 
 @dataclass
@@ -102,7 +104,8 @@ class Victim:
             started = time.perf_counter()
             self.model.predict(self.clean[0], verbose=0)
             one_pass, started = time.perf_counter() - started, time.perf_counter()
-            calibrate(self.model, *self.clean, detectors=detectors, fpr=BUDGET, seed=seed).save(path)
+            x, y = self.clean[0], None if self.name in UNLABELLED else self.clean[1]
+            calibrate(self.model, x, y, detectors=detectors, fpr=BUDGET, seed=seed).save(path)
             seconds = time.perf_counter() - started
             key = {"victim": self.name, "detectors": detectors, "seed": seed}
             found = {"inputs": len(self.clean[1]), "seconds": seconds, "passes": seconds / one_pass}

@@ -15,12 +15,13 @@ from calibrate.progress import Progress
 from guard.backend import concatenate
 from guard.detectors.base import Pilot
 from guard.errors import DataError
-from guard.parts.harmless import changed_at_random
+from guard.parts.harmless import as_jpeg, changed_at_random
+from guard.parts.heads import HARMLESS
 
-CLEAN, HARMLESS = "clean", "harmless"
 _ATTACK_BATCH = 32
-_ATTACKS_WANTED = 3000
-_MOST_PILOT_ROWS, _MOST_PILOT_VALUES = 640, 2**25
+_ATTACKS_WANTED, _MOST_ATTACKED_VALUES = 3000, 2**25
+_SURVIVES_JPEG = ("iterated", "long", "one-step", "smooth")
+_MOST_PILOT_ROWS = 640
 _PILOT_PLAN = ("iterated", "minimal", "iterated", "one-step", "iterated", "smooth", "iterated", "minimal")
 
 
@@ -28,7 +29,7 @@ _PILOT_PLAN = ("iterated", "minimal", "iterated", "one-step", "iterated", "smoot
 class Examples:
     batch: list[np.ndarray]
     kind: str
-    """`CLEAN`, `HARMLESS`, or a family of attacks."""
+    """`HARMLESS`, or a family of attacks."""
 
 
 class Workshop:
@@ -53,21 +54,23 @@ class Workshop:
     def pilot(self) -> Pilot:
         """Attacks on reference inputs, of the kinds that are hardest to tell from clean ones."""
         families = [name for name in _PILOT_PLAN if name in self._mixture.families] or list(self._mixture.families)
-        row_size = sum(part[0].size for part in self._data.parts)
-        rows = self._reference[: int(np.clip(_MOST_PILOT_VALUES // row_size, 64, _MOST_PILOT_ROWS))]
+        rows = self._reference[: int(np.clip(_MOST_ATTACKED_VALUES // self._data.row_size, 64, _MOST_PILOT_ROWS))]
         pairs = []
         chunks = self._data.chunks(rows, min(_ATTACK_BATCH, math.ceil(len(rows) / len(families))))
         for chunk, family in zip(self._progress.over(chunks, "First attacks"), cycle(families)):
             origins = self.origins(chunk)
             for unit in self._mixture.attack(family, origins) if len(origins) else ():
                 delivered = self._target.delivered(origins, unit)
-                pairs.append([origins.batch, delivered, self._target.fooled(origins, delivered)])
+                fooling = self._target.fooled(origins, delivered)
+                pairs.append([origins.batch, delivered, fooling, np.full(len(origins), family)])
         return Pilot(*concatenate(pairs))
 
     def examples(self, rows: np.ndarray) -> Iterator[Examples]:
         """Harmlessly changed copies and attacks. Attacks get the same changes, or JPEG would come to mean safe."""
         images = self._target.field.kind == "image"
-        rounds = int(np.clip(round(_ATTACKS_WANTED / len(rows)), 1, 3))
+        # Large inputs mean a costly model, and each attack on one shows more texture.
+        wanted = min(_ATTACKS_WANTED, _MOST_ATTACKED_VALUES / self._data.row_size)
+        rounds = int(np.clip(round(wanted / len(rows)), 1, 3))
         # Smaller batches when rows are few, so that every family gets a turn.
         size = int(np.clip(rounds * len(rows) // 40, 8, _ATTACK_BATCH if images else 4 * _ATTACK_BATCH))
         chunks = [chunk for _ in range(rounds) for chunk in self._data.chunks(self._rng.permutation(rows), size)]
@@ -81,9 +84,16 @@ class Workshop:
             for unit in self._mixture.attack(family, origins):
                 yield Examples(self._kept(origins, unit, fooling=True), family)
                 if images:
-                    some = self._rng.permutation(len(origins))[: math.ceil(0.4 * len(origins))]
-                    changed = changed_at_random(self._target.rounded(origins[some], unit[some]), self._rng)
-                    yield Examples(self._kept(origins[some], changed, fooling=True), family)
+                    yield Examples(self._disguised(origins, unit, family), family)
+
+    def _disguised(self, origins: Origins, unit: np.ndarray, family: str) -> list[np.ndarray]:
+        """Two fifths of the attacks after any harmless change. JPEG hides them best, so it may get another fifth."""
+        mixed, compressed = math.ceil(0.4 * len(origins)), round(0.2 * len(origins)) * (family in _SURVIVES_JPEG)
+        some = self._rng.permutation(len(origins))[: mixed + compressed]
+        rounded = self._target.rounded(origins[some], unit[some])
+        saved = [as_jpeg(image, int(self._rng.integers(72, 96))) for image in rounded[mixed:]]
+        changed = np.array([*changed_at_random(rounded[:mixed], self._rng), *saved], np.float32)
+        return self._kept(origins[some], changed, fooling=True)
 
     def _kept(self, origins: Origins, unit: np.ndarray, *, fooling: bool) -> list[np.ndarray]:
         delivered = self._target.delivered(origins, unit)

@@ -10,7 +10,7 @@ from keras import ops, tree
 
 from calibrate.attacks.target import Target
 from calibrate.data.dataset import Dataset
-from calibrate.examples import CLEAN, HARMLESS, Examples, Workshop
+from calibrate.examples import Examples, Workshop
 from calibrate.progress import Progress
 from calibrate.splits import Rows
 from calibrate.supplied import Supplied
@@ -18,7 +18,7 @@ from guard.backend import Tensor, concatenate, to_numpy, to_tensors
 from guard.decision import Decision
 from guard.detectors.base import Cascade, Detector, Reference, State
 from guard.errors import DataError, ModelError
-from guard.parts.heads import Lessons
+from guard.parts.heads import CLEAN, HARMLESS, Lessons
 from guard.run import Run
 from guard.scorer import Branches, Fitted, Scorer
 
@@ -83,8 +83,7 @@ class Fitting:
     def _fit_evidence(self, detectors: list[Detector]) -> list[Fitted]:
         data, rows, stage = self._data, self._rows.reference, self._progress.stage
         with stage("reference sweep"):
-            row_size = sum(part[0].size for part in data.parts)
-            sample = data.valid(rows[: max(64, _MOST_SAMPLE_VALUES // row_size)])
+            sample = data.valid(rows[: max(64, _MOST_SAMPLE_VALUES // data.row_size)])
             if data.labels is None:
                 labels = self._sweep(self._subject.logits, rows, "Predicting labels").argmax(axis=1)
             else:
@@ -131,9 +130,8 @@ class Fitting:
             if detector.head.supervised:
                 own, own_kinds = concatenate([own, changed.pop(0)]), np.concatenate([own_kinds, kinds])
             _require_finite([entry] * len(own), own)
-            hostile, rng = ~np.isin(own_kinds, (CLEAN, HARMLESS)), self._rng_for(detector, 1)
             with stage(f"fit {detector.name}"):
-                lessons = Lessons(own[0], hostile, own_kinds == CLEAN, own_held[0], rng, *own[1:])
+                lessons = Lessons(own[0], own_kinds, own_held[0], self._rng_for(detector, 1), *own[1:])
                 result.append(Fitted(detector, detector.fit_head(state, lessons)))
         return result
 

@@ -27,7 +27,7 @@ def run(function, *arguments):
 
 
 def lessons():
-    return Lessons(ROWS, LABELS == 2, LABELS != 2, ROWS, np.random.default_rng(1))
+    return Lessons(ROWS, np.where(LABELS == 2, "iterated", "clean"), ROWS, np.random.default_rng(1))
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ def main(
     for name in _chosen("data set", datasets, DATASETS) or DATASETS:
         ensure_data(folder, name)
         for surrogate in (False, True):
-            ensure_model(folder, name, surrogate=surrogate, epochs=2 if quick else None)
+            ensure_model(folder, name, surrogate=surrogate, quick=quick)
         victim = Victim(folder, name, cache)
         study = Study(
             victim, wanted or _usual_detectors(name), results, figures, rows, _QUICK_IMAGES if quick else None

@@ -11,7 +11,7 @@ from benchmarks.victims import Victim
 from calibrate import attack
 from guard.files import replacing
 
-_ENOUGH_SUCCESSES, _MOST_GROWTH = 3, 8
+_ENOUGH_SUCCESSES, _MOST_GROWTH = 2, 8
 
 
 @dataclass(frozen=True)

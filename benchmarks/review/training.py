@@ -9,23 +9,24 @@ import keras
 import numpy as np
 from keras import layers
 
-_BATCH = 128
+_BATCH, _QUICK_IMAGES = 128, 2000
 _EPOCHS = {"mnist": 10, "svhn": 30, "cifar10": 60, "tiny-imagenet": 3}
 # Each pretrained network, and the layer after which it is tuned.
 _PRETRAINED = {False: ("densenet201.tv_in1k", "transition3_pool"), True: ("resnet18.a1_in1k", "stack2_block1_out")}
 _IMAGENET_MEAN, _IMAGENET_SPREAD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
 
-def ensure_model(folder: Path, name: str, *, surrogate: bool, epochs: int | None = None) -> None:
+def ensure_model(folder: Path, name: str, *, surrogate: bool, quick: bool = False) -> None:
     path = folder / f"{name}{'-surrogate' * surrogate}.keras"
     if path.exists():
         return
     with np.load(folder / f"{name}.npz") as stored:
-        x, y = stored["x_train"] / np.float32(255), stored["y_train"].astype(np.int32)
+        rows = slice(_QUICK_IMAGES if quick else None)
+        x, y = stored["x_train"][rows] / np.float32(255), stored["y_train"][rows].astype(np.int32)
     keras.utils.set_random_seed(int(surrogate))
     make = _fine_tuned if name == "tiny-imagenet" else _from_scratch
     unfinished = path.with_suffix(".unfinished.keras")
-    make(name, x, y, epochs or _EPOCHS[name], surrogate).save(unfinished)
+    make(name, x, y, _EPOCHS[name], surrogate).save(unfinished)
     unfinished.replace(path)
 
 
@@ -36,7 +37,7 @@ def _from_scratch(name: str, x: np.ndarray, y: np.ndarray, epochs: int, surrogat
     model = keras.Sequential([keras.Input(x.shape[1:]), *body, layers.Dense(int(y.max()) + 1, "softmax")])
     changes = [layers.RandomRotation(15 / 360), layers.RandomTranslation(0.1, 0.1)]
     flips = [layers.RandomFlip("horizontal")] if name == "cifar10" else []
-    _fit(keras.Sequential([keras.Input(x.shape[1:]), *changes, *flips, model]), x, y, epochs)
+    fit(keras.Sequential([keras.Input(x.shape[1:]), *changes, *flips, model]), x, y, epochs)
     return model
 
 
@@ -71,11 +72,11 @@ def _fine_tuned(name: str, x: np.ndarray, y: np.ndarray, epochs: int, surrogate:
     for layer in top.layers:
         if isinstance(layer, layers.BatchNormalization):
             layer.momentum = 0.9  # The statistics are those of larger images, and have few steps in which to move.
-    _fit(top, trunk.predict(x, batch_size=32, verbose=2), y, epochs)
+    fit(top, trunk.predict(x, batch_size=32, verbose=2), y, epochs)
     return keras.Sequential([keras.Input(x.shape[1:]), trunk, top.__class__(top.input, top.output, name="top")])
 
 
-def _fit(model: keras.Model, x: np.ndarray, y: np.ndarray, epochs: int) -> None:
+def fit(model: keras.Model, x: np.ndarray, y: np.ndarray, epochs: int) -> None:
     steps = epochs * -(-len(x) // _BATCH)
     schedule = keras.optimizers.schedules.CosineDecay(0.0, steps, warmup_target=1e-3, warmup_steps=steps // 20)
     model.compile(keras.optimizers.AdamW(schedule, 0.05), "sparse_categorical_crossentropy", metrics=["accuracy"])

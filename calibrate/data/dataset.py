@@ -54,6 +54,10 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.parts[0])
 
+    @property
+    def row_size(self) -> int:
+        return sum(part[0].size for part in self.parts)
+
     def take(self, rows: np.ndarray | slice) -> list[np.ndarray]:
         """Those rows as a caller would pass them: on the model's scale, but not yet judged."""
         return [

@@ -32,6 +32,7 @@ class Pilot(NamedTuple):
     clean: list[np.ndarray]
     attacked: list[np.ndarray]
     fooling: np.ndarray
+    families: np.ndarray
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The default detector."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from keras import ops
@@ -11,6 +11,7 @@ from guard.detectors.registry import register
 from guard.parts.agreement import agreement, fit_agreement
 from guard.parts.features import flattened, input_rows, layer_rows
 from guard.parts.gaussians import fit_components, projected
+from guard.parts.heads import Lessons
 from guard.parts.looks import choose_look, fall, looked_at
 from guard.parts.patches import band_matrix, fit_patch_statistics, patch_statistics
 from guard.parts.perceptron import Perceptron
@@ -19,6 +20,8 @@ from guard.run import Run
 from guard.specs import require_range
 
 _WIDEST = 1024
+_IMAGE_COLUMNS = 29  # The last of the evidence: texture, patches and exposure.
+_TRANSFER_SHARE = 0.15
 _INPUT = "/input"  # No layer's path starts with a slash.
 
 
@@ -77,27 +80,48 @@ class Fusion(Cascade):
         )
 
     def evidence(self, state: State, run: Run) -> Tensor:
+        return ops.concatenate(list(self.parts(state, run).values()), axis=1)
+
+    def parts(self, state: State, run: Run) -> dict[str, Tensor]:
+        """The evidence by kind. Saved heads depend on this order."""
         rows = self.collect(state, run)
-        columns = [_confidence(rows.pop("/logits"))]
+        parts = {"logits": _confidence(rows.pop("/logits"))}
         if rows:
-            columns.append(
-                agreement(state["agreement"], [rows[name] for name in sorted(rows)], run.logits, run.predicted)
-            )
+            layers = [rows[name] for name in sorted(rows)]
+            parts["layers"] = agreement(state["agreement"], layers, run.logits, run.predicted)
         if "texture" in state:
-            odds = ops.arcsinh(texture_odds(state["texture"], run.unit) / 2)
-            columns += [odds[:, None], patch_statistics(state["patches"], run.unit), _exposure(run.unit)]
+            parts["texture"] = ops.arcsinh(texture_odds(state["texture"], run.unit) / 2)[:, None]
+            parts |= {"patches": patch_statistics(state["patches"], run.unit), "exposure": _exposure(run.unit)}
         if "spectrum" in state:
             white = projected(state["spectrum"], rows[_INPUT])
-            columns += [ops.log(ops.matmul(white * white, state["spectrum"]["bands"]) + 1e-2), _exposure(run.unit)]
+            parts["spectrum"] = ops.log(ops.matmul(white * white, state["spectrum"]["bands"]) + 1e-2)
+            parts["exposure"] = _exposure(run.unit)
             if len(run.unit.shape) > 2 and run.subject.inputs.field.shape[0] > 3:
-                columns.append(_roughness(run.unit))
-        return ops.concatenate(columns, axis=1)
+                parts["roughness"] = _roughness(run.unit)
+        return parts
+
+    def fit_head(self, state: State, lessons: Lessons) -> State:
+        return super().fit_head(state, _with_transfers(lessons) if "texture" in state else lessons)
 
     def looks_again(self, state: State) -> bool:
         return "look" in state
 
     def second_evidence(self, state: State, run: Run) -> Tensor:
         return fall(run.logits, run.rerun([looked_at(state["look"], run.unit)])[0], run.predicted)
+
+
+def _with_transfers(lessons: Lessons) -> Lessons:
+    """Attacks made on another model mark the image, yet look ordinary inside this one.
+
+    Calibration has no other model, so it joins the image evidence of clear attacks to the model's view of benign rows.
+    """
+    texture, hostile = lessons.evidence[:, -_IMAGE_COLUMNS], lessons.hostile
+    clear = np.flatnonzero(hostile & (texture > np.quantile(texture[~hostile], 0.99)))
+    count = min(len(clear), int(_TRANSFER_SHARE * hostile.sum()))
+    hosts, marks = (lessons.rng.choice(rows, count) for rows in (np.flatnonzero(~hostile), clear))
+    joined = lessons.of_rows(np.append(np.arange(len(hostile)), hosts))
+    joined.evidence[len(hostile) :, -_IMAGE_COLUMNS:] = lessons.evidence[marks, -_IMAGE_COLUMNS:]
+    return replace(joined, kinds=np.append(lessons.kinds, lessons.kinds[marks]))
 
 
 def _confidence(logits: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ CHANGES: dict[str, Change] = {
 def changed_at_random(images: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each image after one change, or now and then two, a little past full strength at most."""
     changes = list(CHANGES.values())
-    shares = [0.27, 0.33, 0.14, 0.12, 0.14]
+    shares = [0.24, 0.32, 0.12, 0.1, 0.22]
     result = np.empty_like(images)
     for row, image in enumerate(images):
         for pick in rng.choice(len(changes), 1 + (rng.random() < 0.15), replace=False, p=shares):

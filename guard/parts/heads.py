@@ -13,6 +13,7 @@ from keras import ops
 from guard.backend import Tensor, to_numpy, to_tensors
 
 Parameters = dict[str, Any]
+CLEAN, HARMLESS = "clean", "harmless"
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,20 @@ class Lessons:
     """The evidence that a head learns from, one row for each training example."""
 
     evidence: np.ndarray
-    hostile: np.ndarray
-    pristine: np.ndarray
-    """Clean and unchanged. The other benign rows went through a harmless change, such as JPEG."""
+    kinds: np.ndarray
+    """`CLEAN`; `HARMLESS`, after a change such as JPEG; or a family of attacks."""
     held_evidence: np.ndarray
     """Of pristine inputs that the head must not train on."""
     rng: np.random.Generator
     second_evidence: np.ndarray | None = None
+
+    @property
+    def hostile(self) -> np.ndarray:
+        return ~np.isin(self.kinds, (CLEAN, HARMLESS))
+
+    @property
+    def pristine(self) -> np.ndarray:
+        return self.kinds == CLEAN
 
     @property
     def weights(self) -> np.ndarray:
@@ -35,6 +43,10 @@ class Lessons:
 
     def seed(self) -> int:
         return int(self.rng.integers(2**31))
+
+    def of_rows(self, rows: np.ndarray) -> "Lessons":
+        second = None if self.second_evidence is None else self.second_evidence[rows]
+        return replace(self, evidence=self.evidence[rows], kinds=self.kinds[rows], second_evidence=second)
 
     def with_second_look(self) -> "Lessons":
         return replace(self, evidence=np.hstack([self.evidence, np.asarray(self.second_evidence)]))

@@ -26,7 +26,7 @@ class Network(Head):
             epochs = int(np.clip(_STEPS * batch / len(rows), 20, 100))
             member = MLPClassifier(
                 (_UNITS,),
-                alpha=0.2,
+                alpha=0.5,
                 batch_size=batch,
                 learning_rate_init=0.003,
                 max_iter=epochs,

@@ -22,8 +22,8 @@ _HALF_BATCH, _CROP = 32, 24
 def fit_texture(images: np.ndarray, sources: np.ndarray, changes: np.ndarray, rng: np.random.Generator) -> Parameters:
     """`changes` are what attacks added to `sources`. All are in unit space."""
     stride = stride_for(images.shape)
-    steps = int(np.clip(2.5 * len(images) * np.sqrt(images[0, ..., 0].size / 1024), 300, 2500))
-    hostile, benign = _training_pools(images, sources, changes, 3 * steps, 32 * stride, rng)
+    steps = int(np.clip(6 * len(images) * np.sqrt(images[0].size / 3072), 300, 6000))
+    hostile, benign = _training_pools(images, sources, changes, 5 * steps // 2, 32 * stride, rng)
     # Learning mixtures of whitened components converges far sooner than learning pixel weights.
     basis = whitening_filters(patch_covariance(images, _SIDE, rng), _SIDE)
     first = np.linspace(0, basis.shape[3] - 1, min(_FILTERS, basis.shape[3])).astype(int)
