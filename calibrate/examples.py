@@ -87,8 +87,8 @@ class Workshop:
                     yield Examples(self._disguised(origins, unit, family), family)
 
     def _disguised(self, origins: Origins, unit: np.ndarray, family: str) -> list[np.ndarray]:
-        """Two fifths of the attacks after any harmless change. JPEG hides them best, so it may get another fifth."""
-        mixed, compressed = math.ceil(0.4 * len(origins)), round(0.2 * len(origins)) * (family in _SURVIVES_JPEG)
+        """Two fifths of the attacks after any harmless change. JPEG hides them best, so it may get another tenth."""
+        mixed, compressed = math.ceil(0.4 * len(origins)), round(0.1 * len(origins)) * (family in _SURVIVES_JPEG)
         some = self._rng.permutation(len(origins))[: mixed + compressed]
         rounded = self._target.rounded(origins[some], unit[some])
         saved = [as_jpeg(image, int(self._rng.integers(72, 96))) for image in rounded[mixed:]]

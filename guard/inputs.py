@@ -76,7 +76,11 @@ class Field:
             with np.errstate(over="ignore"):
                 array = array.astype(self.dtype)
         axes = tuple(range(1, array.ndim))
-        valid = (array.min(axes) >= low) & (array.max(axes) <= high)  # False for NaN too.
+        # NaN fails both tests. One over the whole batch is several times quicker than one for each short row.
+        if array.size and array.min() >= low and array.max() <= high:
+            valid = np.ones(len(array), bool)
+        else:
+            valid = (array.min(axes) >= low) & (array.max(axes) <= high)
         if not takes_floats and array.dtype != self.dtype:
             with np.errstate(invalid="ignore"):
                 cast = array.astype(self.dtype)

@@ -51,7 +51,7 @@ def agreement(fit: Parameters, layers: list[Tensor], logits: Tensor, predicted: 
     expected = ops.matmul(values, fit["regression"]) + fit["intercept"]
     error = logits - expected
     sizes = [
-        ops.sum((white - ops.einsum("lkc,nc->lnk", fit["means"], predicted)) ** 2, axis=2) + 1,
+        ops.relu(ops.sum(white * white, axis=2) - picked(nearness, predicted)) + 1,
         ops.relu(unexplained) + fit["floor"],
         ops.mean(error * error, axis=2) + 1e-2,
     ]

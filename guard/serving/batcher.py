@@ -64,7 +64,7 @@ class Batcher:
     async def _answer(self, jobs: list[_Job]) -> None:
         guard, started = jobs[0].guard, time.perf_counter()
         try:
-            x = guard.calibration.inputs.pack(concatenate([job.batch for job in jobs]))
+            x = guard.calibration.inputs.pack(concatenate([job.batch for job in jobs]) if jobs[1:] else jobs[0].batch)
             verdict = await asyncio.get_running_loop().run_in_executor(self._thread, guard.check, x)
         except Exception as error:
             if len(jobs) == 1:
