@@ -1,4 +1,4 @@
-"""Make the victims beyond the review's: python -m benchmarks.prepare FOLDER table|resnet50|residual|attention"""
+"""Make the victims beyond the review's: python -m benchmarks.prepare table|resnet50|residual|attention FOLDER"""
 
 import io
 from pathlib import Path

@@ -38,28 +38,30 @@ class Workshop:
     def __init__(
         self, target: Target, data: Dataset, reference: np.ndarray, rng: np.random.Generator, progress: Progress
     ) -> None:
-        self._target, self._data, self._reference, self._rng, self._progress = target, data, reference, rng, progress
+        self._target, self._data, self._reference, self._progress = target, data, reference, progress
+        # Apart, so that the examples are the same whether or not some detector asks for the pilot.
+        self._pilot_rng, self._rng = rng.spawn(2)
 
     def origins(self, rows: np.ndarray) -> Origins:
         return attackable(self._target, self._data, rows)[0]
 
-    @cached_property
-    def _mixture(self) -> Mixture:
+    def _mixture(self, rng: np.random.Generator) -> Mixture:
         origins = self.origins(self._reference[: 2 * _ATTACK_BATCH])
         if not len(origins):
             raise DataError("The model gets none of the sampled inputs right, so there is nothing to attack.")
-        return Mixture(self._target, origins, self._rng)
+        return Mixture(self._target, origins, rng)
 
     @cached_property
     def pilot(self) -> Pilot:
         """Attacks on reference inputs, of the kinds that are hardest to tell from clean ones."""
-        families = [name for name in _PILOT_PLAN if name in self._mixture.families] or list(self._mixture.families)
+        mixture = self._mixture(self._pilot_rng)
+        families = [name for name in _PILOT_PLAN if name in mixture.families] or list(mixture.families)
         rows = self._reference[: int(np.clip(_MOST_ATTACKED_VALUES // self._data.row_size, 64, _MOST_PILOT_ROWS))]
         pairs = []
         chunks = self._data.chunks(rows, min(_ATTACK_BATCH, math.ceil(len(rows) / len(families))))
         for chunk, family in zip(self._progress.over(chunks, "First attacks"), cycle(families)):
             origins = self.origins(chunk)
-            for unit in self._mixture.attack(family, origins) if len(origins) else ():
+            for unit in mixture.attack(family, origins) if len(origins) else ():
                 delivered = self._target.delivered(origins, unit)
                 fooling = self._target.fooled(origins, delivered)
                 pairs.append([origins.batch, delivered, fooling, np.full(len(origins), family)])
@@ -67,21 +69,21 @@ class Workshop:
 
     def examples(self, rows: np.ndarray) -> Iterator[Examples]:
         """Harmlessly changed copies and attacks. Attacks get the same changes, or JPEG would come to mean safe."""
-        images = self._target.field.kind == "image"
+        images, mixture = self._target.field.kind == "image", self._mixture(self._rng)
         # Large inputs mean a costly model, and each attack on one shows more texture.
         wanted = min(_ATTACKS_WANTED, _MOST_ATTACKED_VALUES / self._data.row_size)
         rounds = int(np.clip(round(wanted / len(rows)), 1, 3))
         # Smaller batches when rows are few, so that every family gets a turn.
         size = int(np.clip(rounds * len(rows) // 40, 8, _ATTACK_BATCH if images else 4 * _ATTACK_BATCH))
         chunks = [chunk for _ in range(rounds) for chunk in self._data.chunks(self._rng.permutation(rows), size)]
-        plan = list(zip(chunks, self._mixture.schedule(len(chunks)), strict=True))
+        plan = list(zip(chunks, mixture.schedule(len(chunks)), strict=True))
         for chunk, family in self._progress.over(plan, "Attacking and learning"):
             origins = self.origins(chunk)
             if not len(origins):
                 continue
             if images:
                 yield Examples(self._kept(origins, changed_at_random(origins.unit, self._rng), fooling=False), HARMLESS)
-            for unit in self._mixture.attack(family, origins):
+            for unit in mixture.attack(family, origins):
                 yield Examples(self._kept(origins, unit, fooling=True), family)
                 if images:
                     yield Examples(self._disguised(origins, unit, family), family)

@@ -154,7 +154,7 @@ def test_evaluate_leaves_out_what_calibration_saw(model, calibration, data, atta
     assert summary["left_out"] == 100 and summary["false_alarms"]["count"] == len(data.fresh.x)
     assert [row["name"] for row in summary["detection"]] == ["fgsm:eps=0.2", "supplied"]
     assert all(row["rate"] > 0.9 and row["auroc"] > 0.95 for row in summary["detection"])
-    assert all(row["rate"] < 0.25 for row in summary["harmless"])
+    assert all(row["rate"] < 0.2 for row in summary["harmless"])
     with pytest.raises(DataError, match="saw every one"):
         evaluate(model, calibration, data.clean.x, verbose=False)
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def _parse(text: str, path: Path) -> Any:
             f"In {path}, the point in {dotted[0]!r} could mark decimals or thousands. Save it without thousands "
             "separators, or with commas between the columns."
         )
-    frame = pd.DataFrame(list(kept.values()), index=list(kept)).fillna("").astype(str)
+    frame = pd.DataFrame(zip_longest(*kept.values(), fillvalue=""), columns=list(kept), dtype=str).T
     frame = frame.loc[:, (frame != "").any()]
     header = frame.iloc[0]
     if pd.to_numeric(header.str.replace(",", "."), errors="coerce").notna().all():

@@ -170,5 +170,6 @@ class Cascade(Detector):
         return first - state["gate"] if self.looks_again(state) else first
 
     def second_score(self, state: State, evidence: Tensor, first_score: Tensor) -> Tensor:
-        ceiling = ops.maximum(first_score, first_score * self._STEEPNESS)
+        # Not max(x, 50 x): with oneDNN, TensorFlow rewrites that as a leaky ReLU, which is wrong for a slope over 1.
+        ceiling = first_score + (self._STEEPNESS - 1) * ops.relu(first_score)
         return ops.minimum(ceiling, ops.softplus(self.head.score(state["second_head"], evidence)))

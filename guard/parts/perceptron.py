@@ -5,10 +5,11 @@ from keras import ops
 
 from guard.backend import Tensor
 from guard.parts.gaussians import log_mean_square, projected, whitener
-from guard.parts.heads import Head, Lessons, Parameters, bounded_iterations, fit_scaler, scaled
+from guard.parts.heads import HARMLESS, Head, Lessons, Parameters, bounded_iterations, fit_scaler, scaled
 from guard.parts.networks import apply_layer
 
 _MEMBERS, _UNITS, _STEPS = 3, 48, 1500
+_FLOOR_SLOPE = 0.2
 
 
 class Network(Head):
@@ -47,22 +48,31 @@ class Network(Head):
 
 
 class Perceptron(Network):
-    """The default's head: the larger of the log-odds and an outlier score, which gets a tenth of any budget."""
+    """The default's head: the larger of the log-odds and an outlier score, which gets a tenth of any budget.
+
+    Where attacks stand far apart, the log-odds would spend the budget on harmless changes, which lie a little nearer
+    to them than pristine inputs do. A floor above those then gives it to the inputs whose first column is lowest.
+    """
 
     def fit(self, lessons: Lessons) -> Parameters:
         fitted = super().fit(lessons)
-        benign = scaled(fitted, lessons.evidence[~lessons.hostile])
+        rows, odds = scaled(fitted, lessons.evidence), Network().evaluate(fitted, lessons.evidence)
+        benign, harmless = rows[~lessons.hostile], odds[lessons.kinds == HARMLESS]
         usual = {"centre": benign.mean(axis=0), "axes": whitener(benign - benign.mean(axis=0))}
-        odds = Network().evaluate(fitted, lessons.evidence[lessons.pristine])
         near, far = np.quantile(np.log((projected(usual, benign) ** 2).mean(axis=1) + 1e-6), [0.995, 0.999])
-        low, high = np.quantile(odds, [0.95, 0.99])
+        low, high = np.quantile(odds[lessons.pristine], [0.95, 0.99])
         slope = max(high - low, 1) / max(far - near, 0.25)
+        if np.count_nonzero(harmless > low) > 0.07 * len(harmless):
+            room = min(np.quantile(harmless, 0.99), np.quantile(odds[lessons.hostile], 0.01))
+            if room > low:
+                low, fitted["floor"] = room, float(room + _FLOOR_SLOPE * np.quantile(rows[lessons.pristine, 0], 0.05))
         return {**fitted, "usual": usual, "slope": float(slope), "offset": float(low - slope * near)}
 
     def score(self, parameters: Parameters, evidence: Tensor) -> Tensor:
         rows = scaled(parameters, evidence)
         outlying = log_mean_square(projected(parameters["usual"], rows))
-        return ops.maximum(_odds(parameters, rows), parameters["slope"] * outlying + parameters["offset"])
+        score = ops.maximum(_odds(parameters, rows), parameters["slope"] * outlying + parameters["offset"])
+        return ops.maximum(score, parameters["floor"] - _FLOOR_SLOPE * rows[:, 0]) if "floor" in parameters else score
 
 
 def _odds(network: Parameters, rows: Tensor) -> Tensor:
