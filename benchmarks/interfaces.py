@@ -18,11 +18,13 @@ import typer
 from prometheus_client import CollectorRegistry
 
 from benchmarks.results import record
+from benchmarks.review.fits import fitted
 from benchmarks.servers import GUARD, running
-from benchmarks.victims import Victim, only
+from benchmarks.victims import Victim
 from calibrate.latency import bare_calls, mean_seconds
-from guard import Calibration, Guard
+from guard import Guard
 from guard.export import export
+from guard.specs import split_specs
 
 _BARE_COMMAND = """
 import sys, keras, numpy
@@ -61,15 +63,15 @@ def over_http(port: int, name: str) -> Callable[[np.ndarray], None]:
 
 
 def main(folder: Path, name: str, others: str = "", sizes: str = "1,64,1024", inputs: int = 256) -> None:
-    """`others` names more detectors, which share one calibration. Small batches are repeated over `inputs` inputs."""
+    """`others` names more detectors. Small batches are repeated over `inputs` inputs."""
     victim = Victim(folder, name)
     path, started = victim.calibration("fusion"), time.perf_counter()
     guard = Guard(victim.model, path, fill=0, registry=CollectorRegistry()).warmup()
     rows: list[dict[str, Any]] = [{"interface": "Guard().warmup()", "ms": 1e3 * (time.perf_counter() - started)}]
     calls: dict[str, Callable[[Any], Any]] = {"predict": guard.predict, "check": guard.check}
-    if others:
-        together = Calibration.load(victim.calibration(others))
-        calls |= {f"check, {it}": victim.guard(only(together, [it])).check for it in together.detector_names}
+    calls |= {
+        f"check, {fit.name}": victim.guard(fit.calibration).check for fit in fitted(victim, split_specs([others]))
+    }
     limits = ("--max-batch", 1024, "--max-body-mb", 1024)
     with tempfile.TemporaryDirectory() as scratch:
         export(victim.model, path, Path(scratch, "1"))

@@ -10,23 +10,37 @@ from benchmarks.review.rows import DATASETS
 from benchmarks.review.study import PUBLISHED, Study
 from benchmarks.review.tables import published
 
+_SATURATED, _UNSURE = -16.0, -2.2  # As log-odds of doubt: a float32 confidence of 1, and one of 0.9.
+
 
 def run(study: Study) -> None:
     printed = published("tables").query("dataset == @study.name and threat != 'gray'")
     alarms = printed.drop_duplicates(["detector", "attack"]).set_index(["detector", "attack"])["fpr"]
+    victim, sets, judgements = study.victim, paper.images_of(study), paper.judgements(study)
+    doubt = verdicts(victim, fitted(victim, ["softmax"]), sets)["softmax"]
     trials: dict[str, Judgement] = {}
-    for name, judgement in paper.judgements(study).items():
-        if name in ("kd_bu", "lid", "nss", "magnet"):
+    for name, judgement in judgements.items():
+        if name in ("kd_bu", "lid", "nss", "magnet", "fs"):
             trials[f"{PUBLISHED[name]}, at the published false alarms"] = {
                 row: _cut_at(*pair, alarms[PUBLISHED[name], row.name]) for row, pair in judgement.items()
             }
-    victim, sets = study.victim, paper.images_of(study)
-    seen = evidence(victim, [fit for fit in paper.paper_fits(study) if fit.name in ("magnet", "sfad")], sets)
+    if "fs" in judgements:
+        moderate = [(each[:, 0] > _SATURATED) & (each[:, 0] < _UNSURE) for each in doubt[1:]]
+        trials["FS, also on attacks of moderate confidence"] = _among(
+            trials["FS, at the published false alarms"], moderate
+        )
+    if "sfad" in judgements:
+        unsure = [each[:, 0] > _UNSURE for each in doubt[1:]]
+        trials["SFAD, on attacks that leave doubt"] = _among(judgements["sfad"], unsure)
+    seen = evidence(victim, [fit for fit in paper.paper_fits(study) if fit.name in ("fs", "magnet", "sfad")], sets)
+    if "fs" in seen:
+        rest = [np.delete(each, 1, axis=1).max(axis=1, keepdims=True) for each in seen["fs"]]
+        trials["FS, without the median"] = one_rule(study, above(rest[0], alarms["FS", AVERAGE]), rest)
     if "magnet" in seen:
         tail = alarms["MagNet", AVERAGE] / seen["magnet"][0].shape[1]
         trials["MagNet, by all its scores"] = one_rule(study, above(seen["magnet"][0], tail), seen["magnet"])
     if "sfad" in seen:
-        tail, doubt = alarms["SFAD", AVERAGE], verdicts(victim, fitted(victim, ["softmax"]), sets)["softmax"]
+        tail = alarms["SFAD", AVERAGE]
         trials["SFAD, gates alone"] = one_rule(study, above(seen["sfad"][0], tail / 4, [0, 1, 2, 3]), seen["sfad"])
         trials["SFAD, confidence alone"] = one_rule(study, above(seen["sfad"][0], tail, [4]), seen["sfad"])
         trials["SFAD, the victim's confidence"] = one_rule(study, above(doubt[0], tail, [0]), doubt)
@@ -37,6 +51,13 @@ def run(study: Study) -> None:
     cells = [cell(row, name, *pair) for name, found in trials.items() for row, pair in found.items()]
     if cells:
         record_cells(study, "paper", cells, file="causes")
+
+
+def _among(judgement: Judgement, chosen: list[np.ndarray]) -> Judgement:
+    return {
+        row: (clean, Judged(attacked.scores[some], attacked.flagged[some]))
+        for (row, (clean, attacked)), some in zip(judgement.items(), chosen, strict=True)
+    }
 
 
 def _cut_at(clean: Judged, attacked: Judged, percent: float) -> tuple[Judged, Judged]:
