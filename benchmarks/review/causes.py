@@ -4,13 +4,14 @@ import numpy as np
 
 from benchmarks.review import paper
 from benchmarks.review.cells import AVERAGE, Judged, cell, record_cells
+from benchmarks.review.crafting import piece
 from benchmarks.review.fits import evidence, fitted, verdicts
 from benchmarks.review.paper import Judgement, above, one_rule
 from benchmarks.review.rows import DATASETS
 from benchmarks.review.study import PUBLISHED, Study
 from benchmarks.review.tables import published
 
-_SATURATED, _UNSURE = -16.0, -2.2  # As log-odds of doubt: a float32 confidence of 1, and one of 0.9.
+_UNSURE = -2.2  # A confidence of 0.9, as log-odds of doubt.
 
 
 def run(study: Study) -> None:
@@ -24,11 +25,8 @@ def run(study: Study) -> None:
             trials[f"{PUBLISHED[name]}, at the published false alarms"] = {
                 row: _cut_at(*pair, alarms[PUBLISHED[name], row.name]) for row, pair in judgement.items()
             }
-    if "fs" in judgements:
-        moderate = [(each[:, 0] > _SATURATED) & (each[:, 0] < _UNSURE) for each in doubt[1:]]
-        trials["FS, also on attacks of moderate confidence"] = _among(
-            trials["FS, at the published false alarms"], moderate
-        )
+    if "fs" in judgements and study.name in ("cifar10", "tiny-imagenet"):
+        trials["FS, also with a milder HCA"] = _with_milder_hca(study, trials["FS, at the published false alarms"])
     if "sfad" in judgements:
         unsure = [each[:, 0] > _UNSURE for each in doubt[1:]]
         trials["SFAD, on attacks that leave doubt"] = _among(judgements["sfad"], unsure)
@@ -51,6 +49,19 @@ def run(study: Study) -> None:
     cells = [cell(row, name, *pair) for name, found in trials.items() for row, pair in found.items()]
     if cells:
         record_cells(study, "paper", cells, file="causes")
+
+
+def _with_milder_hca(study: Study, judgement: Judgement) -> Judgement:
+    """The review's HCA failed on up to half of the images, and ours on none. This one stops at a lead of 5."""
+    (fit,) = (fit for fit in paper.paper_fits(study) if fit.name == "fs")
+    milder = dict(judgement)
+    for row in (row for row in judgement if row.family == "CW-HCA"):
+        spec = f"cw_linf:{row.spec.split(':')[1]}:confidence=5:steps=20"
+        x = piece(study.victim, row.threat, spec, 0, row.images)["x"]
+        kept, attacked = (each.max(axis=1) for each in evidence(study.victim, [fit], [study.kept, x])["fs"])
+        clean = Judged(kept[::2], judgement[row][0].flagged)  # The half on which false alarms are counted.
+        milder[row] = clean, Judged(attacked, attacked > clean.scores[~clean.flagged].max())
+    return milder
 
 
 def _among(judgement: Judgement, chosen: list[np.ndarray]) -> Judgement:

@@ -7,7 +7,7 @@ from benchmarks.review.fits import fitted
 from benchmarks.review.study import PUBLISHED, Study
 from calibrate.latency import bare_calls, mean_seconds
 
-_BATCHES = {1: 48, 64: 2}
+_BATCHES = {1: 96, 64: 4}
 
 
 def run(study: Study) -> None:
@@ -15,7 +15,7 @@ def run(study: Study) -> None:
     timed = {size: np.split(study.clean[: count * size], count) for size, count in _BATCHES.items()}
     bare = {size: bare_calls(victim.model, batches[0]) for size, batches in timed.items()}
     for size, forms in bare.items():
-        seconds = mean_seconds(forms, timed[size][:8])
+        seconds = mean_seconds(forms, timed[size][:32], rounds=2)
         bare[size] = {"bare": forms[min(seconds, key=seconds.__getitem__)]}
     for fit in fitted(victim, study.detectors):
         (saved,), stages = fit.calibration.detectors, fit.calibration.report["seconds"]

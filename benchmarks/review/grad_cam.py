@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from benchmarks.review.study import Study
 from guard.backend import Tensor, gradient, to_numpy
 
-_COLUMNS = ("input", "last convolution", "Grad-CAM", "overlay", "guided backprop", "guided Grad-CAM")
+_COLUMNS = ("input", "last\nconvolution", "Grad-CAM", "overlay", "guided\nbackprop", "guided\nGrad-CAM")
 _FAMILIES, _CLEAN = ("FGSM", "PGD-Linf", "CW-Linf", "DF", "JSMA", "SA"), 7
 
 

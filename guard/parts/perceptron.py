@@ -63,7 +63,8 @@ class Perceptron(Network):
         low, high = np.quantile(odds[lessons.pristine], [0.95, 0.99])
         slope = max(high - low, 1) / max(far - near, 0.25)
         if np.count_nonzero(harmless > low) > 0.07 * len(harmless):
-            room = min(np.quantile(harmless, 0.99), np.quantile(odds[lessons.hostile], 0.01))
+            families = [odds[lessons.kinds == kind] for kind in np.unique(lessons.kinds[lessons.hostile])]
+            room = min(np.quantile(harmless, 0.99), *(np.quantile(family, 0.01) for family in families))
             if room > low:
                 low, fitted["floor"] = room, float(room + _FLOOR_SLOPE * np.quantile(rows[lessons.pristine, 0], 0.05))
         return {**fitted, "usual": usual, "slope": float(slope), "offset": float(low - slope * near)}
