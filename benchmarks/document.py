@@ -8,6 +8,7 @@ import pandas as pd
 
 from benchmarks.results import RESULTS, markdown
 from benchmarks.review import plots, tables
+from benchmarks.review.rows import DATASETS
 from benchmarks.victims import EIGHT
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -17,11 +18,46 @@ def read(name: str) -> pd.DataFrame:
     return pd.read_csv(RESULTS / f"{name}.csv").replace(EIGHT, "eight")
 
 
-def rates(detectors: str) -> pd.DataFrame:
-    found = read("rates").query("detectors == @detectors and seed == 0")
-    at_5 = [f"{row.at_5:.1%} ({row.low:.1%}-{row.high:.1%})" for row in found.itertuples()]
-    columns = {"rejected at 5%": at_5, "at 1%": found["at_1"].map("{:.1%}".format)}
-    return found[["victim", "inputs", "count"]].assign(**columns)
+def _percent(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def _by_victim(found: pd.DataFrame) -> pd.DataFrame:
+    """Each cell is the rate at 5%, then at 1%, and the count."""
+    cells = [f"{_percent(row.at_5)} / {_percent(row.at_1)} ({row.count})" for row in found.itertuples()]
+    found = found.assign(cell=cells, inputs=found["inputs"].str.replace(":eps=0.25", ""))
+    table = found.pivot(index="inputs", columns="victim", values="cell")
+    return table.loc[found["inputs"].unique(), found["victim"].unique()].reset_index()
+
+
+def beyond() -> pd.DataFrame:
+    found = read("rates").query("seed == 0 and victim in @DATASETS")
+    found = found.sort_values("victim", key=lambda names: names.map(DATASETS.index), kind="stable")
+    attacks = found[~found["inputs"].str.contains("clean|harmless")]
+    means = attacks.groupby("victim")["at_5"].mean().map(_percent).to_dict()
+    mean = pd.DataFrame([{"inputs": "mean of the attacks", **means}])
+    return pd.concat([_by_victim(attacks), mean, _by_victim(found.drop(attacks.index))])
+
+
+def other_models() -> pd.DataFrame:
+    return _by_victim(read("rates").query("seed == 0 and victim not in @DATASETS"))
+
+
+def seeds() -> pd.DataFrame:
+    found = read("rates").query("victim == 'table'")
+    return (
+        (100 * found.pivot(index="inputs", columns="seed", values="at_5"))
+        .rename(columns="seed {}".format)
+        .reset_index()
+    )
+
+
+def unseen() -> pd.DataFrame:
+    found = read("unseen")
+    rates = {"when trained on": "seen", "when left out": "at_5", "false alarms": "false_alarms"}
+    table = pd.DataFrame({"family": found["left_out"], "attacks": found["count"].astype(str)})
+    table = table.assign(**{title: 100 * found[column] for title, column in rates.items()})
+    return pd.concat([table, pd.DataFrame([{"family": "mean", **table[list(rates)].mean()}])])
 
 
 def interfaces() -> pd.DataFrame:
@@ -38,9 +74,13 @@ def start_up() -> pd.DataFrame:
 
 
 DERIVED: dict[str, Callable[[], pd.DataFrame]] = {
-    "fusion": lambda: rates("fusion"),
-    "eight": lambda: rates("eight"),
+    "beyond": beyond,
+    "other_models": other_models,
+    "seeds": seeds,
+    "unseen": unseen,
+    "ablation": lambda: read("ablation").drop(columns="victim"),
     "calibration": lambda: read("calibration").query("seed == 0").drop(columns="seed"),
+    "scale": lambda: read("scale").assign(ms=lambda found: found["ms"] / 1e3).rename(columns={"ms": "seconds"}),
     "interfaces": interfaces,
     "start_up": start_up,
     "overload": lambda: read("overload").melt(var_name="measure"),
@@ -50,7 +90,6 @@ DERIVED: dict[str, Callable[[], pd.DataFrame]] = {
     "lid_flaw": lambda: tables.flaws("LID"),
     "nic_flaw": lambda: tables.flaws("NIC"),
     "gaps": tables.gaps,
-    "peers": tables.peers,
     "leaderboard_cifar10": lambda: tables.leaderboard("cifar10"),
     "leaderboard_mnist": lambda: tables.leaderboard("mnist"),
 }

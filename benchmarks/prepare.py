@@ -78,7 +78,7 @@ def _train_on_cifar(folder: Path, name: str, image: Tensor, features: Tensor) ->
     stored, model = np.load(folder / "cifar10.npz"), keras.Model(image, layers.Dense(10, "softmax")(features))
     fit(model, stored["x_train"] / np.float32(255), stored["y_train"], epochs=2)
     model.save(folder / f"{name}.keras")
-    np.savez(folder / f"{name}.npz", x_test=stored["x_test"], y_test=stored["y_test"])
+    np.savez(folder / f"{name}.npz", **stored)
 
 
 if __name__ == "__main__":

@@ -155,7 +155,7 @@ CASES = {
     "mixed precision": (mixed_precision, X, Y, "softmax", PGD),
     "quantized": (lambda: functional(*trunk(), softmax()), X, Y, "softmax", PGD),
     "channels first": (
-        lambda: functional(L.Permute((2, 3, 1)), *trunk(), softmax(), shape=(3, 16, 16)),
+        lambda: functional(*trunk(data_format="channels_first"), softmax(), shape=(3, 16, 16)),
         np.repeat(X.transpose(0, 3, 1, 2), 3, axis=1),
         Y,
         "softmax",

@@ -183,13 +183,6 @@ def leaderboard(dataset: str) -> pd.DataFrame:
     return standings(dataset).rename(columns=names)
 
 
-def peers() -> pd.DataFrame:
-    present = [name for name in DATASETS if deployed().query("dataset == @name")["detector"].str.contains(" ").any()]
-    found = pd.concat([leaderboard(name).assign(dataset=name) for name in present])
-    shown = found[found["detector"].str.contains(" |^fusion$|^softmax$")]
-    return shown[["dataset", "detector", "at 5%", "AUROC", "false alarms", "cost, 1", "cost, 64", "fit, s"]]
-
-
 def page() -> str:
     return "\n".join(_sections())
 

@@ -46,7 +46,7 @@ def _digits_body(widths: tuple[int, int]) -> list[keras.Layer]:
     for filters in (32, 64):
         body += [*(layers.Conv2D(filters, 3, padding="same", activation="relu") for _ in range(2)), layers.MaxPool2D()]
     first, second = (layers.Dense(width, "relu") for width in widths)
-    return [*body, layers.Flatten(), first, layers.Dropout(0.5), second]
+    return [*body, layers.Flatten(), first, layers.Dropout(0.3), second]
 
 
 def _cifar_body() -> list[keras.Layer]:
