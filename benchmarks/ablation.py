@@ -18,10 +18,10 @@ from benchmarks.review.fits import fitted, verdicts
 from benchmarks.review.study import Study
 from benchmarks.victims import BUDGET, Victim
 from calibrate.latency import mean_seconds, measure_cost
-from guard import register
 from guard.backend import Tensor
 from guard.detectors.base import Cascade, Reference, State
 from guard.detectors.fusion import Fusion
+from guard.detectors.registry import variant
 from guard.parts.heads import Lessons
 from guard.parts.perceptron import Network
 from guard.run import Run
@@ -67,7 +67,7 @@ class Variant(Fusion):
 
 
 def _variant(name: str, **changes: Any) -> str:
-    return register(type(name, (Variant,), {"name": name, **changes})).name
+    return variant(Variant, name, **changes).name
 
 
 ABLATIONS = {

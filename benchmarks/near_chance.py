@@ -7,10 +7,11 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.detection import CORE, auroc
 from benchmarks.plain import Plain, predict
-from benchmarks.results import record
+from benchmarks.results import auroc, record
 from benchmarks.victims import EIGHT, Victim
+
+_ATTACKS = {"bim:eps=1/255:steps=4": 200, "pgd:eps=8/255": 300, "deepfool": 120}
 
 
 def main(folder: Path, name: str, clean: int = 400) -> None:
@@ -19,8 +20,7 @@ def main(folder: Path, name: str, clean: int = 400) -> None:
     plain = Plain(victim.model, victim.clean[0][:1000], victim.clean[1][:1000], guard.calibration.anatomy.chosen)
     squeezing, rejection, invariants = plain.fs(), plain.dnr(), plain.nic()
     sets = {"clean": victim.test[0][:clean]}
-    sets["bim:eps=1/255:steps=4"] = victim.attacked("bim:eps=1/255:steps=4", 200)
-    sets |= {spec: victim.attacked(spec, CORE["other"][spec]) for spec in ("pgd:eps=8/255", "deepfool")}
+    sets |= {spec: victim.attacked(spec, limit) for spec, limit in _ATTACKS.items()}
     scores = {}
     for title, x in sets.items():
         answers = predict(victim.model, x)

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import tree
 
 from guard.backend import bare_forms
 from guard.run import apply_model
@@ -20,12 +21,13 @@ def mean_seconds(
     totals = dict.fromkeys(calls, 0.0)
     for call in calls.values():
         call(batches[0])
+    # Small batches go in short runs: a server keeps one set of weights in the processor's cache, not several.
+    turn = max(1, 16 // len(tree.flatten(batches[0])[0]))
     for _ in range(rounds):
-        # Short runs, not single calls: a server keeps one set of weights in the processor's cache, not several.
-        for start in range(0, len(batches), 16):
+        for start in range(0, len(batches), turn):
             for name, call in calls.items():
                 started = time.perf_counter()
-                for batch in batches[start : start + 16]:
+                for batch in batches[start : start + turn]:
                     call(batch)
                 totals[name] += time.perf_counter() - started
     return {name: total / rounds / len(batches) for name, total in totals.items()}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.review import paper
+from benchmarks.review import density, paper
 from benchmarks.review.cells import AVERAGE, Judged, cell, record_cells
 from benchmarks.review.crafting import piece
 from benchmarks.review.fits import evidence, fitted, verdicts
@@ -27,6 +27,9 @@ def run(study: Study) -> None:
             }
     if "fs" in judgements and study.name in ("cifar10", "tiny-imagenet"):
         trials["FS, also with a milder HCA"] = _with_milder_hca(study, trials["FS, at the published false alarms"])
+    if "kd_bu" in judgements and study.name == "tiny-imagenet":
+        for title, flawed in {"a bank of training images": False, "also with batch statistics": True}.items():
+            trials[f"KD+BU, {title}"] = density.black_box_judgement(study, batch_statistics=flawed)
     if "sfad" in judgements:
         unsure = [each[:, 0] > _UNSURE for each in doubt[1:]]
         trials["SFAD, on attacks that leave doubt"] = _among(judgements["sfad"], unsure)
