@@ -50,7 +50,7 @@ def main(folder: Path, name: str, seed: int = 0, clean: int = 5000, changed: int
     sets = {"clean": victim.test[0][:clean], **attacked}
     rows = [{"inputs": title, **rates(guard.check(x).p_value)} for title, x in sets.items() if len(x)]
     if changed:
-        x, y = (part[:changed] for part in victim.test)
+        x, y = victim.as_given(*(part[:changed] for part in victim.test))
         for change in evaluate(victim.model, path, x, y, attacks=[], limit=None).harmless:
             rows.append({"inputs": f"harmless {change.name}", **rates(change.p_values)})
     record("rates", {"victim": name, "seed": seed}, rows)

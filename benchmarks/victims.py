@@ -21,8 +21,7 @@ from guard.files import replacing
 CACHE = Path(__file__).parent / "cache"
 EIGHT = "kd_bu,lid,nss,fs,magnet,dnr,sfad,nic"
 BUDGET = 0.05
-UNLABELLED = ("residual", "attention")
-"""The victims that are calibrated without labels."""
+_UNLABELLED = ("residual", "attention")
 
 
 @dataclass
@@ -82,6 +81,9 @@ class Victim:
         """The test inputs that the model gets right."""
         return self.test[0][self.right], self.test[1][self.right]
 
+    def as_given(self, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        return x, None if self.name in _UNLABELLED else y
+
     def answers(self, x: np.ndarray) -> np.ndarray:
         return self.model.predict(x, verbose=0).argmax(axis=1) if len(x) else np.zeros(0, int)
 
@@ -104,8 +106,7 @@ class Victim:
             started = time.perf_counter()
             self.model.predict(self.clean[0], verbose=0)
             one_pass, started = time.perf_counter() - started, time.perf_counter()
-            x, y = self.clean[0], None if self.name in UNLABELLED else self.clean[1]
-            calibrate(self.model, x, y, detectors=detectors, fpr=BUDGET, seed=seed).save(path)
+            calibrate(self.model, *self.as_given(*self.clean), detectors=detectors, fpr=BUDGET, seed=seed).save(path)
             seconds = time.perf_counter() - started
             key = {"victim": self.name, "detectors": detectors, "seed": seed}
             found = {"inputs": len(self.clean[1]), "seconds": seconds, "passes": seconds / one_pass}
@@ -119,7 +120,7 @@ class Victim:
         """The successful 8-bit attacks on `limit` test inputs."""
         path = self.cached(spec, limit, suffix=".npz")
         if not path.exists():
-            attack(self.model, *self.test, spec, limit=limit).save(path)
+            attack(self.model, *self.as_given(*self.test), spec, limit=limit).save(path)
         return np.load(path)["x"]
 
 
