@@ -14,6 +14,7 @@ from guard.parts import density, kernels, neighbours, squeezers
 from guard.parts.features import on_grid
 from guard.parts.heads import Lessons, Regression, scaled
 from guard.parts.networks import apply_layer, fit_probe
+from guard.parts.perceptron import Network, Perceptron
 from tests.helpers import SHARED, needs_shared
 
 RNG = np.random.default_rng(0)
@@ -116,3 +117,21 @@ def test_pooling_gives_the_calibrated_width_at_any_size(size):
     ramp = np.broadcast_to(np.linspace(0, 1, size)[:, None, None], (1, size, size, 4)).copy()
     pooled = run(on_grid, ramp, [8, 8, 4], 16)
     assert pooled.shape == (1, 2, 2, 4) and np.isclose(pooled.mean(), ramp.mean())
+
+
+@pytest.mark.parametrize("gap", [1.5, 12])
+def test_the_default_head_spares_harmless_changes_that_lean_towards_attacks(gap):
+    """With a wide gap the floor does it, and with a narrow one the extra weight."""
+    rng = np.random.default_rng(0)
+    kinds = np.repeat(["clean", "harmless", "iterated"], [1000, 600, 1600])
+    centres = np.column_stack([0 * (kinds == "clean"), (kinds == "harmless") + gap * (kinds == "iterated")])
+    centres = np.column_stack([centres, 1.5 * (kinds == "iterated")])
+    training, fresh = ((centres + rng.standard_normal(centres.shape)).astype(np.float32) for _ in range(2))
+
+    def rejected(head):
+        scores = head.evaluate(head.fit(Lessons(training, kinds, training, np.random.default_rng(1))), fresh)
+        flagged = scores > np.quantile(scores[kinds == "clean"], 0.95)
+        return flagged[kinds == "harmless"].mean(), flagged[kinds == "iterated"].mean()
+
+    (plain_alarms, plain_caught), (alarms, caught) = rejected(Network()), rejected(Perceptron())
+    assert alarms < plain_alarms - 0.02 and caught > plain_caught - 0.08

@@ -9,7 +9,7 @@ from guard.parts.heads import HARMLESS, Head, Lessons, Parameters, bounded_itera
 from guard.parts.networks import apply_layer
 
 _MEMBERS, _UNITS, _STEPS = 3, 48, 1500
-_FLOOR_SLOPE = 0.2
+_FLOOR_SLOPE, _HARMLESS_WEIGHT = 0.2, 4
 
 
 class Network(Head):
@@ -50,30 +50,49 @@ class Network(Head):
 class Perceptron(Network):
     """The default's head: the larger of the log-odds and an outlier score, which gets a tenth of any budget.
 
-    Where attacks stand far apart, the log-odds would spend the budget on harmless changes, which lie a little nearer
-    to them than pristine inputs do. A floor above those then gives it to the inputs whose first column is lowest.
+    Harmless changes lie a little nearer to attacks than pristine inputs do, and can draw most false alarms. Where all
+    attacks stand far apart, a floor between the two gives the budget to the inputs whose first column is lowest.
+    Elsewhere the network learns again, with more weight on harmless changes.
     """
 
     def fit(self, lessons: Lessons) -> Parameters:
-        fitted = super().fit(lessons)
-        rows, odds = scaled(fitted, lessons.evidence), Network().evaluate(fitted, lessons.evidence)
-        benign, harmless = rows[~lessons.hostile], odds[lessons.kinds == HARMLESS]
+        fitted, odds = self._learnt(lessons)
+        if _harmless_alarms(lessons, odds) > 0.12 and _floor(lessons, odds) is None:
+            copies = np.where(lessons.kinds == HARMLESS, _HARMLESS_WEIGHT, 1)
+            lessons = lessons.of_rows(np.repeat(np.arange(len(copies)), copies))
+            fitted, odds = self._learnt(lessons)
+        rows = scaled(fitted, lessons.evidence)
+        benign = rows[~lessons.hostile]
         usual = {"centre": benign.mean(axis=0), "axes": whitener(benign - benign.mean(axis=0))}
         near, far = np.quantile(np.log((projected(usual, benign) ** 2).mean(axis=1) + 1e-6), [0.995, 0.999])
         low, high = np.quantile(odds[lessons.pristine], [0.95, 0.99])
         slope = max(high - low, 1) / max(far - near, 0.25)
-        if np.count_nonzero(harmless > low) > 0.07 * len(harmless):
-            families = [odds[lessons.kinds == kind] for kind in np.unique(lessons.kinds[lessons.hostile])]
-            room = min(np.quantile(harmless, 0.99), *(np.quantile(family, 0.01) for family in families))
-            if room > low:
-                low, fitted["floor"] = room, float(room + _FLOOR_SLOPE * np.quantile(rows[lessons.pristine, 0], 0.05))
+        if _harmless_alarms(lessons, odds) > 0.07 and (floor := _floor(lessons, odds)) is not None:
+            low, fitted["floor"] = floor, float(floor + _FLOOR_SLOPE * np.quantile(rows[lessons.pristine, 0], 0.05))
         return {**fitted, "usual": usual, "slope": float(slope), "offset": float(low - slope * near)}
+
+    def _learnt(self, lessons: Lessons) -> tuple[Parameters, np.ndarray]:
+        fitted = super().fit(lessons)
+        return fitted, Network().evaluate(fitted, lessons.evidence)
 
     def score(self, parameters: Parameters, evidence: Tensor) -> Tensor:
         rows = scaled(parameters, evidence)
         outlying = log_mean_square(projected(parameters["usual"], rows))
         score = ops.maximum(_odds(parameters, rows), parameters["slope"] * outlying + parameters["offset"])
         return ops.maximum(score, parameters["floor"] - _FLOOR_SLOPE * rows[:, 0]) if "floor" in parameters else score
+
+
+def _harmless_alarms(lessons: Lessons, odds: np.ndarray) -> float:
+    """The share of harmless changes that a 5% budget would reject."""
+    harmless = odds[lessons.kinds == HARMLESS]
+    return np.count_nonzero(harmless > np.quantile(odds[lessons.pristine], 0.95)) / max(1, len(harmless))
+
+
+def _floor(lessons: Lessons, odds: np.ndarray) -> float | None:
+    """The highest useful level that is under every family of attacks, if it is over the 5% threshold."""
+    families = [odds[lessons.kinds == kind] for kind in np.unique(lessons.kinds[lessons.hostile])]
+    level = min(np.quantile(odds[lessons.kinds == HARMLESS], 0.99), *(np.quantile(each, 0.01) for each in families))
+    return float(level) if level > np.quantile(odds[lessons.pristine], 0.95) else None
 
 
 def _odds(network: Parameters, rows: Tensor) -> Tensor:
