@@ -89,7 +89,7 @@ def main(folder: Path, name: str, others: str = "", sizes: str = "1,64,1024", in
             )
             calls["HTTP"] = over_http(server.port, name)
             for size in map(int, sizes.split(",")):
-                count = max(1, inputs // size)
+                count = int(np.clip(inputs // size, 1, 1024))
                 batches = np.split(np.resize(victim.test[0], (size * count, *victim.test[0].shape[1:])), count)
                 bare = bare_calls(victim.model, batches[0])
                 seconds = mean_seconds(calls | bare, batches)

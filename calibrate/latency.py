@@ -22,7 +22,7 @@ def mean_seconds(
     for call in calls.values():
         call(batches[0])
     # Small batches go in short runs: a server keeps one set of weights in the processor's cache, not several.
-    turn = max(1, 16 // len(tree.flatten(batches[0])[0]))
+    turn = int(np.clip(2**19 // sum(np.size(part) for part in tree.flatten(batches[0])), 1, 16))
     for _ in range(rounds):
         for start in range(0, len(batches), turn):
             for name, call in calls.items():

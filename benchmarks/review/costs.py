@@ -26,6 +26,7 @@ def run(study: Study) -> None:
         }
         guard = victim.guard(fit.calibration)
         for size, batches in timed.items():
+            guard.check(iter(batches))  # The first second look at each number of rows is slow.
             seconds = mean_seconds({"guard": guard.warmup(size).check, **bare[size]}, batches)
             row |= {f"bare_ms_{size}": 1e3 * seconds["bare"], f"ratio_{size}": seconds["guard"] / seconds["bare"]}
         rows.append(row)

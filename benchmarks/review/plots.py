@@ -36,6 +36,7 @@ def average_detection(path: Path) -> None:
         axes.plot(means.index, means.mean(axis=1), "_", color="#009e73", markersize=24, markeredgewidth=3, label="all")
         axes.set(title=title, ylim=(0, 103), xmargin=0.07)
         axes.grid(axis="y", alpha=0.3)
+        axes.tick_params(axis="x", labelsize=8)
     figure.axes[0].set_ylabel("Detection, %, mean of the data sets")
     figure.axes[0].legend(loc="lower right", ncols=2)
     figure.savefig(path, dpi=100)
@@ -49,13 +50,13 @@ def leaderboard(path: Path) -> None:
         for kind, colour in _KINDS.items():
             some = found[found["detector"].map(_kind) == kind]
             axes.scatter(some["ratio_64"], some["at 5%"], 130 if kind == "the default" else 35, colour, label=kind)
-        axes.set(title=tables.TITLES[dataset], xscale="log", ylim=(0, 104), xlim=(0.8, 1.9 * found["ratio_64"].max()))
+        axes.set(title=tables.TITLES[dataset], xscale="log", ylim=(0, 104), xlim=(0.6, 1.9 * found["ratio_64"].max()))
         ticks = [tick for tick in (1, 1.5, 2, 3, 5, 10, 20, 50) if tick < axes.get_xlim()[1]]
         axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
         axes.xaxis.set_minor_formatter(NullFormatter())
         axes.set(xlabel="Time at batch 64, against the bare model", ylabel="Attacks rejected at 5% false alarms, %")
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.draw_without_rendering()
     for axes, dataset in zip(figure.axes, datasets, strict=True):
         _label(axes, tables.standings(dataset))
