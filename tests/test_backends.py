@@ -43,7 +43,8 @@ def test_verdicts_carry_over_in_both_directions(backend, model, everything, file
         pytest.skip(f"{backend} is not installed")
     x = np.concatenate([data.fresh.x[:44], attacked.x[:20]])
     np.save(tmp_path / "x.npy", x)
-    python("-c", SCRIPT, files.model, everything, files.clean, tmp_path, KERAS_BACKEND=backend)
+    quick_compilation = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    python("-c", SCRIPT, files.model, everything, files.clean, tmp_path, KERAS_BACKEND=backend, **quick_compilation)
     found, here = np.load(tmp_path / "found.npz"), private_guard(model, everything).check(x)
     for name, scores in here.scores.items():
         np.testing.assert_allclose(found[name], scores, rtol=2e-3, atol=5e-3 * scores.std(), err_msg=name)

@@ -220,7 +220,8 @@ def trained(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_calibrates_saves_loads_guards_and_catches(name, tmp_path):
+def test_calibrates_saves_loads_guards_and_catches(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("guard.parts.perceptron._MEMBERS", 1)  # One network in each head is enough here, and quicker.
     _, x, y, kind, spec = CASES[name]
     model, fresh = trained(name), rows(x, FRESH)
     before, bare = model_state(model), model.predict(fresh, verbose=0)
