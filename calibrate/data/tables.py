@@ -4,7 +4,6 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +53,8 @@ def _parse(text: str, path: Path) -> Any:
             f"In {path}, the point in {dotted[0]!r} could mark decimals or thousands. Save it without thousands "
             "separators, or with commas between the columns."
         )
-    frame = pd.DataFrame(zip_longest(*kept.values(), fillvalue=""), columns=list(kept), dtype=str).T
+    widest = max(map(len, kept.values()))
+    frame = pd.DataFrame([row + [""] * (widest - len(row)) for row in kept.values()], index=list(kept), dtype=str)
     frame = frame.loc[:, (frame != "").any()]
     header = frame.iloc[0]
     if pd.to_numeric(header.str.replace(",", "."), errors="coerce").notna().all():
