@@ -36,18 +36,22 @@ class Victim:
     def model_path(self) -> Path:
         return self.folder / f"{self.name}.keras"
 
+    @property
+    def _surrogate_path(self) -> Path:
+        return self.folder / f"{self.name}-surrogate.keras"
+
     @cached_property
     def model(self) -> keras.Model:
         return keras.saving.load_model(self.model_path, compile=False)
 
     @cached_property
     def surrogate(self) -> keras.Model:
-        return keras.saving.load_model(self.folder / f"{self.name}-surrogate.keras", compile=False)
+        return keras.saving.load_model(self._surrogate_path, compile=False)
 
     @cached_property
     def _digest(self) -> str:
         """Part of every cache key, so that nothing is reused for a retrained model."""
-        files = (self.model_path, self.folder / f"{self.name}-surrogate.keras")
+        files = (self.model_path, self._surrogate_path)
         return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.exists())).hexdigest()[:8]
 
     @cached_property

@@ -73,7 +73,8 @@ def _fine_tuned(name: str, x: np.ndarray, y: np.ndarray, epochs: int, surrogate:
         if isinstance(layer, layers.BatchNormalization):
             layer.momentum = 0.9  # The statistics are those of larger images, and have few steps in which to move.
     fit(top, trunk.predict(x, batch_size=32, verbose=2), y, epochs)
-    return keras.Sequential([keras.Input(x.shape[1:]), trunk, top.__class__(top.input, top.output, name="top")])
+    uncompiled = keras.Model(top.input, top.output, name="top")  # So that the optimizer's state is not saved.
+    return keras.Sequential([keras.Input(x.shape[1:]), trunk, uncompiled])
 
 
 def fit(model: keras.Model, x: np.ndarray, y: np.ndarray, epochs: int) -> None:
