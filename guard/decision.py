@@ -56,11 +56,11 @@ class Decision:
 
     def surprise(self, scores: Any, xp: Any = np) -> Any:
         """`xp` is NumPy or `keras.ops`."""
-        starts, low, high, slopes = (xp.array(part) for part in self._ramps)
-        return xp.sum(xp.minimum(xp.maximum(scores[:, :, None] - starts, low), high) * slopes, axis=2)
+        starts, low, high, slopes = map(xp.array, self._ramps)
+        return xp.sum(xp.minimum(xp.maximum(scores - starts, low), high) * slopes, axis=0)
 
     def suspicion(self, scores: Any, labels: Any, xp: Any = np) -> Any:
-        return xp.max(self.surprise(scores, xp), axis=1) - xp.take(xp.array(self.allowances), labels)
+        return xp.max(self.surprise(scores, xp), axis=1) - xp.take(self.allowances, labels)
 
     def p_values(self, suspicion: Any, xp: Any = np) -> Any:
         below = xp.searchsorted(self.clean, suspicion, side="left")
@@ -91,7 +91,10 @@ class Decision:
 
     @cached_property
     def _ramps(self) -> tuple[np.ndarray, ...]:
-        """The curve as a sum of ramps: one below the first knot, one between each pair, and one for the tail."""
+        """The curve as a sum of ramps: one below the first knot, one between each pair, and one for the tail.
+
+        Each part is (ramps, 1, detectors): NumPy is slow to sum over a short last axis.
+        """
         knots, levels = self.knots, -np.log(_SHARES)
         widths = np.maximum(np.diff(knots, axis=1), np.finfo(np.float32).tiny)
         inner = np.diff(levels) / widths
@@ -103,7 +106,7 @@ class Decision:
             [zero, widths, far],
             [inner[:, :1], inner, tail],
         )
-        return tuple(np.concatenate(parts, axis=1).astype(np.float32) for parts in ramps)
+        return tuple(np.concatenate(parts, axis=1).T[:, None].astype(np.float32, "C") for parts in ramps)
 
 
 def _allowances(suspicion: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Prometheus metrics. Guards on one registry share its collectors, and differ by the `model` label."""
 
+import collections
 import os
 import threading
 from collections.abc import Sequence
@@ -76,10 +77,12 @@ class Metrics:
         rejections, p_values = int(np.count_nonzero(verdict.rejected)), verdict.p_value
         self._accepted.inc(len(verdict) - rejections)
         if rejections:
-            for reason, count in zip(*np.unique(verdict.reasons[verdict.rejected], return_counts=True), strict=True):
+            counts = collections.Counter(verdict.reasons[verdict.rejected].tolist())
+            for reason, count in counts.items():
                 for counter in [self._invalid] if reason == INVALID else [self._flagged, self._flags[reason]]:
-                    counter.inc(int(count))
-            p_values = p_values[verdict.reasons != INVALID]
+                    counter.inc(count)
+            if INVALID in counts:
+                p_values = p_values[verdict.reasons != INVALID]
         self._observe_p_values(p_values)
         self._latency.observe(seconds)
         self._batch_size.observe(len(verdict))

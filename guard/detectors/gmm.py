@@ -8,7 +8,7 @@ from keras import ops
 from guard.backend import Tensor
 from guard.detectors.base import Detector, Reference, State
 from guard.detectors.registry import register
-from guard.parts.features import layer_rows, squared_distances
+from guard.parts.features import is_marked, layer_rows, squared_distances
 from guard.parts.gaussians import fit_components, projected, whitener
 from guard.parts.heads import bounded_iterations
 from guard.run import Run
@@ -71,6 +71,6 @@ class GaussianMixtures(Detector):
 
     def evidence(self, state: State, run: Run) -> Tensor:
         distances = squared_distances(projected(state, self.collect(state, run)["features"]), state["means"])
-        own = ops.take(run.predicted, state["owners"], axis=1)
+        own = is_marked(state["owners"], run.predicted)
         foreign = (1 - own) * ops.max(own, axis=1, keepdims=True)  # A class with no mixture is measured against all.
         return -ops.logsumexp(state["offsets"] - distances / 2 - 1e20 * foreign, axis=1, keepdims=True)

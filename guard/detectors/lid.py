@@ -58,16 +58,18 @@ class IntrinsicDimension(Detector):
         centres = {name: bank.mean(axis=0) for name, bank in rows.items()}
         return {**state, "centres": centres, "banks": {name: rows[name] - centres[name] for name in rows}}
 
-    def distances(self, state: State, run: Run) -> list[Tensor]:
+    def distances(self, state: State, run: Run, *, rising: bool = True) -> list[Tensor]:
         return [
-            nearest_distances(rows - state["centres"][name], state["banks"][name], self.k)
+            nearest_distances(rows - state["centres"][name], state["banks"][name], self.k, rising=rising)
             for name, rows in self.collect(state, run).items()
         ]
 
     def evidence(self, state: State, run: Run) -> Tensor:
-        return ops.log(ops.stack([intrinsic_dimension(each) for each in self.distances(state, run)], axis=1))
+        layers = self.distances(state, run, rising=False)
+        return ops.log(ops.stack([intrinsic_dimension(each) for each in layers], axis=1))
 
 
 def intrinsic_dimension(distances: Tensor) -> Tensor:
+    ratios = distances / ops.max(distances, axis=1, keepdims=True)
     # The floor keeps the estimate finite where all distances are equal.
-    return 1 / ops.maximum(-ops.mean(ops.log(distances / distances[:, -1:]), axis=1), 1e-3)
+    return 1 / ops.maximum(-ops.mean(ops.log(ratios), axis=1), 1e-3)

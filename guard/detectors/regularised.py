@@ -9,7 +9,7 @@ from guard.backend import Tensor, to_numpy, to_tensors
 from guard.detectors.base import Reference, State
 from guard.detectors.registry import register
 from guard.parts.banked import Banked
-from guard.parts.features import margin
+from guard.parts.features import is_marked, margin
 from guard.parts.gaussians import projected
 from guard.parts.neighbours import distances_to, top_shares
 from guard.parts.networks import apply_layer, fit_probe
@@ -42,7 +42,7 @@ class RegularisedFeatures(Banked):
 
     def evidence(self, state: State, run: Run) -> Tensor:
         logits = apply_layer(state["probe"], _smoothed(state["banks"][0], *self.collect(state, run).values()))
-        return -margin(logits, ops.take(run.predicted, state["classes"], axis=1))[:, None]
+        return -margin(logits, is_marked(state["classes"], run.predicted))[:, None]
 
 
 def _smoothed(bank: State, rows: Tensor) -> Tensor:

@@ -130,15 +130,16 @@ def _heads(heads: Parameters, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _branch(layers: list[Parameters], x: Tensor) -> Tensor:
     x = ops.abs(x + apply_layer(layers[-1], _units(layers[:-1], x)))
     # Enlarging bilinearly and pooling back, as the paper does, amounts to a small blur.
-    return x + ops.average_pool(x, 3, 1, "same", "channels_last") if min(x.shape[1:3]) > 1 else x
+    return x + ops.average_pool(x, 3, 1, "same", "channels_last") if min(x.shape[1:-1], default=1) > 1 else x
 
 
 def _classify(networks: Parameters, maps: list[Tensor], noisy: list[Tensor]) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Logits, auxiliary logits and gate of each layer's classifier, and last of the combiner."""
     outputs = []
     for network, *copies in zip(networks["layers"], maps, noisy, strict=True):
+        copies = [flattened(x) if tuple(x.shape[1:3]) == (1, 1) else x for x in copies]
         pairs = zip(network["branches"], copies, strict=True)
-        joined = ops.concatenate([_branch(layers, apply_layer(network["entry"], x)) for layers, x in pairs], axis=3)
+        joined = ops.concatenate([_branch(layers, apply_layer(network["entry"], x)) for layers, x in pairs], axis=-1)
         outputs.append(_heads(network["heads"], flattened(_units(network["bottleneck"], joined))))
     votes = ops.stop_gradient(ops.concatenate([ops.softmax(logits) for logits, _, _ in outputs], axis=1))
     return [*outputs, _heads(networks["combiner"], votes)]

@@ -1,11 +1,10 @@
 """What the detectors that compare an input with its nearest clean neighbours have in common."""
 
 import numpy as np
-from keras import ops
 
 from guard.backend import Tensor
 from guard.detectors.base import Detector, Reference, State
-from guard.parts.features import layer_rows
+from guard.parts.features import is_marked, layer_rows
 from guard.parts.neighbours import distances_to, fit_bank
 from guard.run import Run
 
@@ -39,4 +38,4 @@ class Banked(Detector):
 
     def classmates(self, state: State, run: Run) -> Tensor:
         """1 for each banked row that has the input's predicted class, and 0 for the others."""
-        return ops.take(run.predicted, state["labels"], axis=1)
+        return is_marked(state["labels"], run.predicted)

@@ -4,7 +4,7 @@ import numpy as np
 from keras import ops
 
 from guard.backend import Tensor
-from guard.parts.features import squared_distances
+from guard.parts.features import is_marked, squared_distances
 from guard.parts.heads import Parameters
 
 
@@ -30,6 +30,6 @@ def log_density(density: Parameters, features: Tensor, predicted: Tensor) -> Ten
     """A class with no stored features is measured against all of them."""
     exponents = -squared_distances(features - density["centre"], density["bank"]) / (2 * density["bandwidth"] ** 2)
     absent = ops.sum(predicted * density["counts"], axis=1, keepdims=True) == 0
-    members = ops.logical_or(ops.take(predicted, density["labels"], axis=1) > 0, absent)
+    members = ops.logical_or(is_marked(density["labels"], predicted) > 0, absent)
     total = ops.logsumexp(ops.where(members, exponents, -1e30), axis=1)
     return total - ops.log(ops.sum(ops.cast(members, "float32"), axis=1))

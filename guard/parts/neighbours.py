@@ -11,9 +11,9 @@ from guard.parts.heads import Parameters
 _COMPONENTS, _FAR = 128, 1e3
 
 
-def nearest_distances(rows: Tensor, bank: Tensor, k: int) -> Tensor:
-    """Rising, and never zero."""
-    return ops.sqrt(1e-12 - ops.top_k(-squared_distances(rows, bank), min(k, bank.shape[0]))[0])
+def nearest_distances(rows: Tensor, bank: Tensor, k: int, *, rising: bool = True) -> Tensor:
+    """Never zero."""
+    return ops.sqrt(1e-12 - ops.top_k(-squared_distances(rows, bank), min(k, bank.shape[0]), sorted=rising)[0])
 
 
 def fit_bank(rows: np.ndarray, rng: np.random.Generator) -> Parameters:

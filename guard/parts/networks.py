@@ -18,9 +18,11 @@ def new_layer(rng: np.random.Generator, *shape: int, gain: float = 2.0) -> Param
 
 
 def apply_layer(layer: Parameters, x: Tensor) -> Tensor:
-    if len(layer["kernel"].shape) == 2:
-        return ops.matmul(x, layer["kernel"]) + layer["bias"]
-    return ops.conv(x, layer["kernel"], padding="same", data_format="channels_last") + layer["bias"]
+    """A 1x1 convolution also takes plain rows, on which it is several times quicker."""
+    kernel = layer["kernel"]
+    if 2 in (len(kernel.shape), len(x.shape)):
+        return ops.matmul(x, ops.reshape(kernel, kernel.shape[-2:])) + layer["bias"]
+    return ops.conv(x, kernel, padding="same", data_format="channels_last") + layer["bias"]
 
 
 def train(
