@@ -7,13 +7,18 @@ import json
 import shutil
 import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 
 from benchmarks.servers import GUARD, running
@@ -22,6 +27,7 @@ from calibrate.data.sources import open_source
 from guard.serving import protocol
 from guard.serving.batcher import Batcher
 from guard.serving.limits import Limits, Refusal
+from guard.verdict import Verdict
 from tests.helpers import private_guard, quick
 from tests.test_models import INK, X, two_inputs, two_outputs
 
@@ -202,6 +208,43 @@ def test_a_full_queue_refuses_and_a_failing_request_spares_its_companions(guard,
     assert isinstance(broken, Exception) and isinstance(late, Refusal) and late.status == 503
 
 
+def test_only_quick_calls_run_on_the_event_loop(guard, accepted, monkeypatch):
+    verdict, on_loop, now = guard.check(accepted[:1]), [], [0.0]
+
+    def check(x):
+        on_loop.append(threading.current_thread() is threading.main_thread())
+        now[0] += x.flat[0]
+        return verdict
+
+    async def scenario():
+        batcher, timed = Batcher(100), SimpleNamespace(check=check, calibration=guard.calibration)
+        for rows, seconds in [(1, 2e-4), (1, 2e-4), (50, 1e-2), (1, 2e-4), (1, 1.0), (1, 1.0)]:
+            await batcher.check(timed, [np.full((rows, 1), seconds)])
+
+    monkeypatch.setattr("guard.serving.batcher.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    asyncio.run(scenario())
+    assert on_loop == [False, True, False, False, True, False]
+
+
+def sent(verdict, guard, by_column=False):
+    return json.loads(protocol.encoded(protocol.reply(verdict, guard, by_column=by_column)[1]))
+
+
+@given(arrays(st.sampled_from(["float16", "float32", "int32"]), array_shapes(max_dims=3, max_side=3)), st.data())
+def test_a_reply_holds_each_accepted_output_exactly(guard, outputs, data):
+    rejected = data.draw(arrays(bool, len(outputs)))
+    reasons = np.where(rejected, "fusion", "")
+    reply = sent(Verdict(rejected, np.asfortranarray(outputs), rejected, rejected, {}, reasons), guard)
+    found = [row["prediction"] for row in reply["accepted"]] if rejected.any() else reply["predictions"]
+    np.testing.assert_equal(found, outputs[~rejected].tolist())
+
+
+@given(arrays(st.sampled_from(["<f4", ">f8", "u1"]), (2, 16, 16, 1)), st.sampled_from([(1, 0), (2, 0)]), st.booleans())
+def test_an_npy_body_is_read_as_it_was_saved(guard, x, version, fortran):
+    np.lib.format.write_array(body := io.BytesIO(), np.asfortranarray(x) if fortran else x, version)
+    np.testing.assert_array_equal(protocol.from_npy(body.getvalue(), guard, Limits()).batch[0], x)
+
+
 def test_named_inputs_and_outputs_follow_the_protocol():
     model, x = two_inputs(True), {"picture": X[:300], "ink": INK[:300]}
     guarded = private_guard(model, quick(model, x))
@@ -213,8 +256,5 @@ def test_named_inputs_and_outputs_follow_the_protocol():
     model = two_outputs()
     guarded = private_guard(model, quick(model, X[:300]), mode="monitor")
     verdict = guarded.check(X[:2])
-    assert (
-        protocol.reply(verdict, guarded, by_column=False)[1]["predictions"][1]["box"]
-        == verdict.outputs["box"][1].tolist()
-    )
-    assert protocol.reply(verdict, guarded, by_column=True)[1]["outputs"]["digit"] == verdict.outputs["digit"].tolist()
+    assert sent(verdict, guarded)["predictions"][1]["box"] == verdict.outputs["box"][1].tolist()
+    assert sent(verdict, guarded, by_column=True)["outputs"]["digit"] == verdict.outputs["digit"].tolist()

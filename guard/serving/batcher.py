@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from guard.verdict import Verdict
 from guard.wrapper import Guard
 
 _BATCH_ROWS = 64
+_QUICK_SECONDS = 1e-3
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Batcher:
         self._waiting = 0
         self._worker: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "guard-model")
+        self._quick_rows = 0.0
 
     def require_room(self, rows: int) -> None:
         if self._waiting and self._waiting + rows > self._most_waiting:
@@ -65,7 +68,7 @@ class Batcher:
         guard, started = jobs[0].guard, time.perf_counter()
         try:
             x = guard.calibration.inputs.pack(concatenate([job.batch for job in jobs]) if jobs[1:] else jobs[0].batch)
-            verdict = await asyncio.get_running_loop().run_in_executor(self._thread, guard.check, x)
+            verdict = await self._verdict(guard, x, sum(map(len, jobs)))
         except Exception as error:
             if len(jobs) == 1:
                 jobs[0].answer.set_exception(error)
@@ -75,7 +78,21 @@ class Batcher:
             return
         start = 0
         for job in jobs:
-            job.answer.set_result(verdict[start : start + len(job)])
+            job.answer.set_result(verdict[start : start + len(job)] if jobs[1:] else verdict)
             start += len(job)
         if self._on_batch:
             self._on_batch(verdict, time.perf_counter() - started)
+
+    async def _verdict(self, guard: Guard, x: Any, rows: int) -> Verdict:
+        """A call that the last one shows to be quick stays on the event loop: a thread would add half as much again."""
+
+        def timed() -> Verdict:
+            self._quick_rows, started = 0, time.perf_counter()
+            verdict = guard.check(x)
+            if (share := (time.perf_counter() - started) / _QUICK_SECONDS) < 1:
+                self._quick_rows = rows / share
+            return verdict
+
+        if rows <= self._quick_rows:
+            return timed()
+        return await asyncio.get_running_loop().run_in_executor(self._thread, timed)

@@ -3,10 +3,12 @@
 import base64
 import io
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic_core import from_json
+import orjson
+from pydantic_core import from_json, to_json
 
 from guard.errors import DataError
 from guard.pixels import pixel_count
@@ -14,6 +16,8 @@ from guard.run import named_outputs
 from guard.serving.limits import Limits, Refusal
 from guard.verdict import INVALID, Verdict
 from guard.wrapper import Guard
+
+_NPY_PREFIX, _MOST_NPY_HEADER = 12, 10_000  # The header follows its length, and ends in a newline.
 
 
 class Query(NamedTuple):
@@ -58,16 +62,22 @@ def from_images(files: list[bytes], guard: Guard, limits: Limits) -> Query:
 
 
 def from_npy(body: bytes, guard: Guard, limits: Limits) -> Query:
-    stream, npy = io.BytesIO(body), np.lib.format
     try:  # np.load would allocate whatever the header claims.
-        header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, fortran, dtype = header(stream)
-        x = np.frombuffer(body, dtype, math.prod(shape), stream.tell()).reshape(shape, order="F" if fortran else "C")
+        shape, fortran, dtype, start = _npy_header(body[: body.index(b"\n", _NPY_PREFIX, _MOST_NPY_HEADER) + 1])
+        x = np.frombuffer(body, dtype, math.prod(shape), start).reshape(shape, order="F" if fortran else "C")
     except Exception:  # The header is a Python literal, whose parser fails in many ways.
         raise DataError("The body is not a whole .npy array of numbers.") from None
     batch = _batch(x, guard)
     _require_batch(len(x), limits)
     return Query(batch)
+
+
+@lru_cache(256)
+def _npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """Remembered, because a client sends the same one each time, and parsing it takes as long as a small model."""
+    stream, npy = io.BytesIO(header), np.lib.format
+    read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    return *read(stream), stream.tell()
 
 
 def _batch(x: Any, guard: Guard) -> list[np.ndarray]:
@@ -106,19 +116,35 @@ def _images(files: list[bytes], guard: Guard, limits: Limits) -> np.ndarray:
 
 def reply(verdict: Verdict, guard: Guard, *, by_column: bool) -> tuple[int, dict[str, Any]]:
     """A rejection is an error with no 'predictions' key, so that no old client can take it for an answer."""
-    columns = {name: output.tolist() for name, output in named_outputs(guard.model, verdict.outputs).items()}
+    shown = verdict.accepted | (guard.mode == "monitor")
+    columns = {name: _for_json(output[shown]) for name, output in named_outputs(guard.model, verdict.outputs).items()}
     if len(columns) == 1:
         whole = rows = next(iter(columns.values()))
     else:
         whole, rows = columns, [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    if guard.mode == "monitor" or not verdict.rejected.any():
+    if shown.all():
         return 200, {"outputs": whole} if by_column else {"predictions": rows}
     return 422, {
         "error": f"{verdict.rejected.sum()} of {len(verdict)} inputs were rejected.",
         "rejected": np.flatnonzero(verdict.rejected).tolist(),
         "invalid": np.flatnonzero(verdict.reasons == INVALID).tolist(),
-        "accepted": [{"index": at, "prediction": rows[at]} for at in np.flatnonzero(verdict.accepted).tolist()],
+        "accepted": [
+            {"index": at, "prediction": row} for at, row in zip(np.flatnonzero(shown).tolist(), rows, strict=True)
+        ],
     }
+
+
+def _for_json(output: np.ndarray) -> Any:
+    """Rows that `encoded` writes without making a Python number of each value."""
+    values = np.ascontiguousarray(output, None if output.dtype.kind in "iub" else np.float64)
+    if np.isfinite(values).all():
+        return values
+    # orjson would write null, where TensorFlow Serving writes NaN and Infinity.
+    return [orjson.Fragment(to_json(row, inf_nan_mode="constants")) for row in values.tolist()]
+
+
+def encoded(content: dict[str, Any]) -> bytes:
+    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def status() -> dict[str, Any]:

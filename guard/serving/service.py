@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic_core import to_json
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
@@ -165,4 +164,4 @@ def require_local(request: Request) -> None:
 
 def _json(status: int, content: dict[str, Any]) -> Response:
     headers = {"Retry-After": "1"} if status == 503 else None
-    return Response(to_json(content, inf_nan_mode="constants"), status, headers, "application/json")
+    return Response(protocol.encoded(content), status, headers, "application/json")
