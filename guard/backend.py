@@ -3,11 +3,12 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import keras
 import numpy as np
+import optree
 from keras import ops, tree
 
 from guard.errors import ModelError
@@ -19,18 +20,34 @@ Pure = Callable[[list[Tensor], list[Tensor]], Any]
 
 NAME: str = keras.backend.backend()
 _MOST_SHAPES = 8  # Compiled forms kept for a model that takes images of any size.
-_MOST_EMBEDDED_BYTES = 2**29  # A TensorFlow graph cannot exceed 2 GB.
+_MOST_EMBEDDED_BYTES = 2**25  # While it optimises a graph, TensorFlow makes a dozen copies of each constant.
 
 
 def chunk_rows(arrays: Sequence[np.ndarray]) -> int:
     """Rows to run at once: enough to hide the call's overhead, few enough to bound memory."""
-    row_size = max(1, sum(int(np.prod(array.shape[1:])) for array in arrays))
-    return int(np.clip(2 ** (18 - np.ceil(np.log2(row_size))), 32, 1024))
+    row_size = 2 ** np.ceil(np.log2(max(1, sum(int(np.prod(array.shape[1:])) for array in arrays))))
+    most_values = 2**21 if _on_cpu() else 2**23  # A few large images keep a CPU busy, but not an accelerator.
+    return int(np.clip(min(max(2**18 / row_size, 32), most_values / row_size), 1, 1024))
+
+
+@cache
+def _on_cpu() -> bool:
+    return "cpu" in str(ops.zeros(1).device).lower()
 
 
 def buckets(largest: int) -> list[int]:
     """1, 2, 3, 4, 6, 8, 12, ...: padding to the next one wastes less than a third."""
     return sorted({size for power in range(11) for size in (2**power, 3 * 2**power) if size <= largest})
+
+
+def pads(xla: bool) -> bool:
+    """Whether a function is compiled anew for each batch size."""
+    return NAME == "jax" or (xla and NAME == "tensorflow")
+
+
+def xla_is_optional() -> bool:
+    """Whether it is safe to try XLA unasked. On a GPU it needs CUDA's compiler, which a server may lack."""
+    return NAME == "tensorflow" and _on_cpu()
 
 
 class Compiled:
@@ -40,8 +57,8 @@ class Compiled:
     there, batches are padded to a few bucket sizes.
     """
 
-    def __init__(self, function: Pure, weights: Sequence[np.ndarray], *, xla: bool = False) -> None:
-        self.pads = NAME == "jax" or (xla and NAME == "tensorflow")
+    def __init__(self, function: Pure, weights: list[Tensor], *, xla: bool = False) -> None:
+        self._pads = pads(xla)
         self._lock = threading.Lock()
         compilers = {"tensorflow": _tensorflow, "jax": _jax, "torch": _torch}
         if NAME not in compilers:
@@ -54,18 +71,24 @@ class Compiled:
         with self._lock:
             call, step = self._for_signature(tuple((array.shape[1:], array.dtype) for array in arrays))
         count = len(arrays[0])
-        if 0 < count <= step and not self.pads:
+        if 0 < count <= step and not self._pads:
             return call(arrays)
         chunks = [self._chunk(call, [a[at : at + step] for a in arrays]) for at in range(0, max(count, 1), step)]
         return chunks[0] if len(chunks) == 1 else concatenate(chunks)
 
     def _chunk(self, call: Callable[[Arrays], Any], arrays: Arrays) -> Any:
         count = len(arrays[0])
-        size = next(size for size in _BUCKETS if size >= count) if self.pads else max(count, 1)
-        if size == count:
-            return call(arrays)
-        padded = [np.concatenate([a, np.zeros((size - count, *a.shape[1:]), a.dtype)]) for a in arrays]
-        return tree.map_structure(lambda result: result[:count], call(padded))
+        size = next(size for size in _BUCKETS if size >= count) if self._pads else max(count, 1)
+        return padded(call, arrays, size)
+
+
+def padded(call: Callable[[Arrays], Any], arrays: Arrays, size: int) -> Any:
+    """The call's results for the arrays, from a batch of exactly `size` rows."""
+    count = len(arrays[0])
+    if size == count:
+        return call(arrays)
+    filled = [np.concatenate([a, np.zeros((size - count, *a.shape[1:]), a.dtype)]) for a in arrays]
+    return optree.tree_map(lambda result: result[:count], call(filled), namespace="keras")
 
 
 _BUCKETS = buckets(1024)
@@ -81,18 +104,21 @@ def concatenate(structures: Sequence[Any]) -> Any:
     return tree.map_structure(lambda *parts: np.concatenate(parts), *structures)
 
 
-def _tensorflow(function: Pure, weights: Sequence[np.ndarray], signature: _Signature, xla: bool) -> Any:
+def _tensorflow(function: Pure, weights: list[Tensor], signature: _Signature, xla: bool) -> Any:
     import tensorflow as tf
+    from tensorflow.python.eager.context import context
 
     # As graph constants, weights let TensorFlow fold normalisation and keep its reordered filters between calls.
-    embed = not xla and sum(weight.nbytes for weight in weights) <= _MOST_EMBEDDED_BYTES
-    held = weights if embed else [tf.constant(weight) for weight in weights]
-    layout: list[Any] = []
+    # That pays on a small model. A large one gains little, and all its graphs share the one snapshot.
+    size = sum(weight.shape.num_elements() * weight.dtype.size for weight in weights)
+    embed = not xla and size <= _MOST_EMBEDDED_BYTES
+    layout: list[optree.PyTreeSpec] = []
 
     def flat(*tensors: Tensor) -> list[Tensor]:
-        result = function([tf.convert_to_tensor(weight) for weight in held], list(tensors))
-        layout[:] = [tree.map_structure(lambda _: 0, result)]
-        return tree.flatten(result)
+        result = function(as_constants(weights) if embed else weights, list(tensors))
+        leaves, structure = optree.tree_flatten(result, namespace="keras")
+        layout[:] = [structure]
+        return leaves
 
     specs = [tf.TensorSpec((None, *shape), dtype) for shape, dtype in signature]
     graph = tf.function(flat, jit_compile=xla, autograph=False).get_concrete_function(*specs)
@@ -104,28 +130,26 @@ def _tensorflow(function: Pure, weights: Sequence[np.ndarray], signature: _Signa
     captured, (structure,) = graph.captured_inputs, layout
 
     def call(arrays: Arrays) -> Any:
-        # The signature is already checked; the public call would check it again, at 0.2 ms a time.
-        results = [result.numpy() for result in graph._call_flat([tf.constant(a) for a in arrays], captured)]
-        return tree.pack_sequence_as(structure, results)
+        # The signature is already checked. The public call would check it again, which takes as long as a small model.
+        results = context().call_function(graph.name, [*map(tf.constant, arrays), *captured], structure.num_leaves)
+        return structure.unflatten([result.numpy() for result in results])
 
     return call
 
 
-def _jax(function: Pure, weights: Sequence[np.ndarray], signature: _Signature, xla: bool) -> Any:
+def _jax(function: Pure, weights: list[Tensor], signature: _Signature, xla: bool) -> Any:
     import jax
 
-    held, compiled = jax.device_put(list(weights)), jax.jit(function)
-    return lambda arrays: jax.tree.map(np.array, compiled(held, list(arrays)))
+    compiled = jax.jit(function)
+    return lambda arrays: jax.tree.map(np.array, compiled(weights, list(arrays)))
 
 
-def _torch(function: Pure, weights: Sequence[np.ndarray], signature: _Signature, xla: bool) -> Any:
+def _torch(function: Pure, weights: list[Tensor], signature: _Signature, xla: bool) -> Any:
     import torch
-
-    held = [ops.convert_to_tensor(weight) for weight in weights]
 
     def call(arrays: Arrays) -> Any:
         with torch.no_grad():
-            return to_numpy(function(held, [ops.convert_to_tensor(np.array(array)) for array in arrays]))
+            return to_numpy(function(weights, [ops.convert_to_tensor(np.array(array)) for array in arrays]))
 
     return call
 
@@ -196,6 +220,11 @@ def spare_tensorflow() -> None:
     """On other backends, keep this process from importing TensorFlow, which Keras does wherever it is installed."""
     if NAME != "tensorflow":
         sys.modules.setdefault("tensorflow", None)  # type: ignore[arg-type]
+
+
+def as_constants(weights: list[Tensor]) -> list[Tensor]:
+    """While tracing: copies that are part of the graph."""
+    return [ops.convert_to_tensor(ops.convert_to_numpy(weight)) for weight in weights]
 
 
 def to_numpy(structure: Any) -> Any:

@@ -75,7 +75,7 @@ def _guarded(
             inside = ops.logical_and(values >= float(low), values <= float(high))
             valid.append(ops.all(inside, axis=tuple(range(1, len(x.shape)))))
             safe.append(ops.where(inside, x, ops.zeros_like(x)))
-        weights = [ops.convert_to_tensor(weight) for weight in scorer.subject.weights]
+        weights = backend.as_constants(scorer.subject.weights)
         # The ONNX converter cannot put convolutions in a branch, so there every row gets the second look.
         outputs, logits, scores = scorer.in_one_graph(weights, safe, skip_unsuspicious=format != "onnx")
         usable = ops.all(ops.stack([*valid, ops.all(ops.abs(scores) < np.inf, axis=1)], axis=1), axis=1)

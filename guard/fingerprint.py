@@ -46,15 +46,15 @@ class Fingerprint:
 
 
 def _answers_and_digest(model: keras.Model, inputs: Inputs) -> tuple[np.ndarray, str]:
-    probe = inputs.pack([ops.convert_to_tensor(_probe(field)) for field in inputs.fields])
-    outputs = tree.flatten(to_numpy(apply_model(model, probe)))
+    x = inputs.pack([ops.convert_to_tensor(probe(field)) for field in inputs.fields])
+    outputs = tree.flatten(to_numpy(apply_model(model, x)))
     answers = np.concatenate([np.ravel(output)[:4096].astype(np.float32) for output in outputs])
     # Sorted, because freezing a layer can reorder `model.weights`.
     digests = sorted(hashlib.sha256(ops.convert_to_numpy(weight.value).tobytes()).digest() for weight in model.weights)
     return np.nan_to_num(answers), hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def _probe(field: Field) -> np.ndarray:
+def probe(field: Field) -> np.ndarray:
     """Two fixed patterns. They use no random generator, whose stream a later NumPy could change."""
     shape = (2, *(field.image_shape or field.shape))
     steps = np.arange(np.prod(shape), dtype=np.int64).reshape(shape)

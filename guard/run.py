@@ -39,8 +39,9 @@ def named_outputs(model: keras.Model, outputs: Any) -> dict[str, Any]:
     return dict(zip(names if len(set(names)) == len(flat) else map(str, range(len(flat))), flat, strict=True))
 
 
-def snapshot(model: keras.Model) -> list[np.ndarray]:
-    return [np.array(ops.convert_to_numpy(variable.value)) for variable in model.variables]
+def snapshot(model: keras.Model) -> list[Tensor]:
+    """Weights that later training leaves alone. TensorFlow shares their memory with the model until it writes."""
+    return [ops.copy(ops.stop_gradient(variable.value)) for variable in model.variables]
 
 
 class Recorder(Listener):

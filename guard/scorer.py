@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from guard.backend import Compiled, Tensor, to_tensors
+from guard.backend import Pure, Tensor, to_tensors
 from guard.detectors.base import Cascade, Detector, State
+from guard.racing import Raced
 from guard.run import Run, Subject, top_class
 
 
@@ -70,9 +71,9 @@ class Scorer(Branches):
             for column, (detector, state) in enumerate(fitted)
             if isinstance(detector, Cascade) and detector.looks_again(state)
         }
-        self.first: Compiled = subject.compile(self._first_look, xla=xla)
+        self.first = self._compiled(self._first_look, xla)
         self.evidence = self.map(lambda detector, state, run: detector.evidence(state, run))
-        self._second = {column: subject.compile(self._second_look(column), xla=xla) for column in self._cascades}
+        self._second = {column: self._compiled(self._second_look(column), xla) for column in self._cascades}
 
     def __call__(self, batch: list[np.ndarray], *, exercise_all: bool = False) -> Scored:
         """`exercise_all` sends every row through the second looks, which changes no score. It serves warm-up."""
@@ -82,6 +83,14 @@ class Scorer(Branches):
             if len(rows):
                 scores[rows, column] = second([part[rows] for part in (*batch, logits, seen, scores[:, column])])
         return Scored(outputs, logits.argmax(axis=1), scores)
+
+    def race(self, sample: list[np.ndarray], largest: int) -> None:
+        """Find the batch sizes, up to `largest`, at which XLA is quicker."""
+        if not self.first.race(self.arguments(sample), largest):
+            return
+        _, logits, scores, evidence = self.first(self.arguments(sample))
+        for (column, second), seen in zip(self._second.items(), evidence, strict=True):
+            second.race([*sample, logits, seen, scores[:, column]], max(1, largest // 4))  # It sees few of the rows.
 
     def in_one_graph(
         self, weights: list[Tensor], arguments: list[Tensor], *, skip_unsuspicious: bool = False
@@ -97,6 +106,9 @@ class Scorer(Branches):
             look, known = partial(self._second_look(column), weights), [*inputs, logits, seen, columns[column]]
             columns[column] = _where_due(look, known) if skip_unsuspicious else look(known)
         return outputs, logits, ops.stack(columns, axis=1)
+
+    def _compiled(self, function: Pure, xla: bool) -> Raced:
+        return Raced(self.subject.compile(function, xla=xla), self.subject.compile(function, xla=True))
 
     def _first_look(self, weights: list[Tensor], arguments: list[Tensor]) -> tuple[Any, Tensor, Tensor, list[Tensor]]:
         run = self.run(weights, arguments)

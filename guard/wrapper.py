@@ -11,10 +11,11 @@ import numpy as np
 from keras import ops, tree
 from prometheus_client import CollectorRegistry
 
-from guard.backend import buckets, chunk_rows
+from guard.backend import buckets, chunk_rows, pads, xla_is_optional
 from guard.calibration import Calibration, as_calibration
 from guard.errors import DataError, OptionError, Rejected, unknown
 from guard.files import PathLike
+from guard.fingerprint import probe
 from guard.metrics import Metrics
 from guard.mismatch import MismatchWatch, logger
 from guard.pixels import ImageSource, decode_image
@@ -45,7 +46,7 @@ class Guard:
         name: The `model` label of the metrics. Defaults to the model's name.
         registry: A Prometheus registry. Defaults to the global one.
         on_reject: Called as `on_reject(inputs, verdict)` with the rejected rows of each batch that has any.
-        jit_compile: On TensorFlow, whether to compile with XLA.
+        jit_compile: On TensorFlow, whether to compile with XLA. By default, `warmup` takes it where it is quicker.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class Guard:
         name: str | None = None,
         registry: CollectorRegistry | None = None,
         on_reject: Callable[[Any, Verdict], object] | None = None,
-        jit_compile: bool = False,
+        jit_compile: bool | None = None,
     ) -> None:
         if mode not in MODES:
             raise unknown("mode", str(mode), MODES)
@@ -70,7 +71,7 @@ class Guard:
         self._model, self._calibration = model, as_calibration(calibration)
         self._fpr = self._calibration.fpr if fpr is None else fpr
         _, upper_bound = self._calibration.decision.interval(self._fpr)
-        self._scorer = self._calibration.scorer(model, xla=jit_compile)
+        self._scorer, self._jit_compile = self._calibration.scorer(model, xla=bool(jit_compile)), jit_compile
         self._mode, self._fill, self._on_reject = mode, fill, on_reject
         self._name = str(model.name if name is None else name)
         self._inputs, self._detectors = self._calibration.inputs, self._calibration.detector_names
@@ -145,13 +146,12 @@ class Guard:
 
     def warmup(self, max_batch_size: int | None = None) -> "Guard":
         """Compile ahead of traffic, for batches up to the given size or of any size. Counted in no metric."""
-        blank = [np.zeros((1, *field.shape), field.dtype) for field in self._inputs.fields]
-        sizes = [1]
-        if self._scorer.first.pads:
-            largest = min(max_batch_size or chunk_rows(blank), chunk_rows(blank))
-            sizes = [*buckets(largest), largest]
-        for size in sizes:
-            self._scorer([np.repeat(part, size, axis=0) for part in blank], exercise_all=True)
+        sample = [probe(field)[:1] for field in self._inputs.fields]
+        largest = min(max_batch_size or chunk_rows(sample), chunk_rows(sample))
+        for size in [*buckets(largest), largest] if pads(bool(self._jit_compile)) else [1]:
+            self._scorer([np.repeat(part, size, axis=0) for part in sample], exercise_all=True)
+        if self._jit_compile is None and xla_is_optional():
+            self._scorer.race(sample, largest)
         return self
 
     def read_image(self, source: ImageSource) -> np.ndarray:

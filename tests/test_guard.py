@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard import DataError, Guard, GuardError, Rejected
+from guard.backend import chunk_rows
 from guard.detectors.testing import model_state
 from tests.helpers import copy_of, private_guard, quick
 
@@ -182,6 +183,26 @@ def test_later_training_does_not_reach_a_live_guard(model, calibration, accepted
     guarded = private_guard(twin, calibration)
     twin.set_weights([weight * 0 for weight in twin.get_weights()])
     np.testing.assert_allclose(guarded.predict(accepted), model.predict(accepted, verbose=0), atol=1e-6)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_large_model_shares_one_snapshot_that_training_leaves_alone(xla, monkeypatch):
+    monkeypatch.setattr("guard.backend._MOST_EMBEDDED_BYTES", 0)
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Embedding(50, 8), keras.layers.Flatten(), keras.layers.Dense(16), keras.layers.Dense(3)]
+    model = keras.Sequential([keras.Input((6,), dtype="int32"), *layers])
+    x = np.random.default_rng(0).integers(50, size=(300, 6))
+    guarded, before = private_guard(model, quick(model, x), mode="monitor").warmup(), np.array(model(x))
+    model.compile(keras.optimizers.SGD(1.0), "mse", jit_compile=xla)
+    model.fit(x, np.ones((300, 3)), batch_size=300, verbose=0)  # The embedding's update is sparse, and in place.
+    assert np.abs(model(x) - before).max() > 0.1
+    np.testing.assert_allclose(guarded.predict(x), before, atol=1e-6)
+
+
+@given(st.lists(st.integers(1, 5000), min_size=1, max_size=3))
+def test_larger_inputs_go_through_in_fewer_rows(shape):
+    rows = chunk_rows([np.empty((0, *shape))])
+    assert 1 <= rows <= 1024 and (rows == 1 or rows * np.prod(shape) <= 2**23)
 
 
 def test_single_calls_trace_nothing_and_never_call_predict(model, calibration, data, monkeypatch):

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 from prometheus_client import CollectorRegistry
 
+from guard.backend import to_numpy
 from guard.calibration import Calibration
 from guard.detectors.base import Detector
 from guard.files import PathLike
@@ -69,7 +70,7 @@ def model_state(model: keras.Model) -> list[Any]:
         (path, layer.trainable, vars(layer).get("activation"), sorted({"call", "quantized_call"} & set(vars(layer))))
         for path, layer in walk(model)
     ]
-    return [layers, [value.tobytes() for value in snapshot(model)]]
+    return [layers, [value.tobytes() for value in to_numpy(snapshot(model))]]
 
 
 def check_scores_vary(trial: Trial) -> None:
