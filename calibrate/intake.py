@@ -12,7 +12,7 @@ from calibrate.data.describe import describe, picture_shape
 from calibrate.data.scales import settle
 from calibrate.data.sources import open_source
 from calibrate.progress import Progress
-from calibrate.survey import PROBE_ROWS, survey
+from calibrate.survey import probe_rows, survey
 from guard.calibration import require_model
 from guard.errors import DataError
 from guard.inputs import Inputs
@@ -48,7 +48,7 @@ def take_in(
     inputs = describe(model, source, pixels)
     data = Dataset.of(source, inputs)
     rows = np.unique(np.linspace(0, len(data) - 1, _SAMPLE_ROWS).astype(int))
-    probe = _runnable(data, np.resize(rows, PROBE_ROWS))
+    probe = _runnable(data, np.resize(rows, probe_rows(data.row_size)))
     subject = Subject(model, inputs, survey(model, inputs, probe, layers, output))
     data = data.labelled(source, subject.anatomy.labelled_classes)
     inputs = _with_scales(subject, data, rows, pixels)
@@ -95,4 +95,7 @@ def _require_agreement(predicted: np.ndarray, labels: np.ndarray, classes: int) 
         if renumbered
         else "The likely cause is another pixel scale, channel order or column order, or the wrong model."
     )
-    raise DataError(f"The model agrees with only {agreement:.0%} of {len(labels)} sampled labels. {cause}")
+    raise DataError(
+        f"The model agrees with only {agreement:.0%} of {len(labels)} sampled labels. {cause} If the model really is "
+        "that weak, leave the labels out."
+    )

@@ -15,11 +15,11 @@ from guard.wrapper import Guard
 
 
 def mean_seconds(
-    calls: Mapping[str, Callable[[Any], Any]], batches: Sequence[Any], rounds: int = 1
+    calls: Mapping[str, Callable[[Any], Any]], batches: Sequence[Any], rounds: int = 1, *, warm_up: bool = True
 ) -> dict[str, float]:
     """Each call's mean time for a batch. They take turns, so that a busy spell slows all alike."""
     totals = dict.fromkeys(calls, 0.0)
-    for call in calls.values():
+    for call in calls.values() if warm_up else ():
         call(batches[0])
     # Small batches go in short runs: a server keeps one set of weights in the processor's cache, not several.
     turn = int(np.clip(2**19 // sum(np.size(part) for part in tree.flatten(batches[0])), 1, 16))

@@ -25,7 +25,7 @@ from guard.errors import OptionError
 from guard.fingerprint import Fingerprint
 from guard.run import Subject
 
-_SLOW_ATTACK_ROWS = 80
+_SLOW_ATTACK_ROWS, _SLOW_ATTACK_VALUES = 80, 2**20
 
 
 def calibrate(
@@ -195,11 +195,12 @@ def _expectations(
     rng: np.random.Generator,
     progress: Progress,
 ) -> dict[str, Any]:
-    detection = []
+    # On a large image, DeepFool takes longest and its tiny change seldom survives rounding.
+    detection, slow_rows = [], int(np.clip(_SLOW_ATTACK_VALUES // data.row_size, 8, _SLOW_ATTACK_ROWS))
     with progress.stage("held-out attacks"):
         for spec in default_attacks(examiner.target, data, rows.held) if len(rows.report) else ():
             slow = spec.startswith("deepfool")
-            detection.append(examiner.attack(data, rows.report[: _SLOW_ATTACK_ROWS if slow else None], spec, rng))
+            detection.append(examiner.attack(data, rows.report[: slow_rows if slow else None], spec, rng))
         if supplied and len(supplied.report):
             detection.append(examiner.supplied(supplied.data, supplied.report))
     with progress.stage("timing"):

@@ -17,12 +17,16 @@ from guard.hooks import Site, walk
 from guard.inputs import Inputs
 from guard.run import Recorder, apply_model, forward, named_outputs
 
-PROBE_ROWS = 5
 _FEWEST_LAYERS, _MOST_LAYERS = 3, 6
 _SQUASHES = {"softmax": lambda z: softmax(z, axis=1), "log_softmax": lambda z: log_softmax(z, axis=1), "sigmoid": expit}
 _REGRESSION_LOSSES = ("mse", "mae", "mean_squared", "mean_absolute", "huber", "log_cosh")
 _BLOCK_ENDS = (kinds.Activation, kinds.ReLU, kinds.LeakyReLU, kinds.PReLU, kinds.ELU, kinds.Add, kinds.Concatenate)
 _SEQUENCE_LAYERS = (kinds.RNN, kinds.Bidirectional, kinds.TimeDistributed, kinds.LayerNormalization, kinds.Embedding)
+
+
+def probe_rows(row_size: int) -> int:
+    """The survey holds every layer's output at once, which for one large image is hundreds of megabytes."""
+    return 5 if row_size < 2**16 else 3
 
 
 def survey(

@@ -255,6 +255,17 @@ def test_another_image_size_is_guarded_and_logged(caplog):
     assert "budget was measured at (16, 16, 1)" in caplog.text
 
 
+def test_large_images_are_surveyed_and_guarded_a_few_at_a_time():
+    keras.utils.set_random_seed(0)
+    stack = [L.Conv2D(8, 16, 16, activation="relu"), L.Flatten(), L.Dense(8), softmax(3)]
+    model = functional(*stack, shape=(160, 160, 3))
+    x = np.repeat(LEVELS[:220].repeat(10, axis=1).repeat(10, axis=2), 3, axis=3)
+    calibration, fresh = quick(model, x, pixels="0-1"), x[:37] / np.float32(255)
+    assert calibration.anatomy.output_kind == "softmax" and model.layers[1].name in calibration.anatomy.chosen
+    found = private_guard(model, calibration, mode="monitor").predict(fresh)
+    np.testing.assert_allclose(found, model(fresh), atol=1e-5)
+
+
 def test_a_token_outside_the_vocabulary_is_invalid_alone():
     model, (x, _) = CASES["token ids"][0](), sentences()
     probe = x[:4].astype(float)

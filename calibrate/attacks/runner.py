@@ -14,7 +14,7 @@ from calibrate.data.sources import Labelled
 from calibrate.examples import attackable
 from calibrate.intake import take_in
 from calibrate.progress import Progress
-from calibrate.survey import PROBE_ROWS, survey
+from calibrate.survey import probe_rows, survey
 from guard.backend import concatenate
 from guard.calibration import require_model
 from guard.errors import GuardError, ModelError, OptionError
@@ -85,7 +85,7 @@ def attack(
 def surrogate_target(surrogate: keras.Model, victim: Subject, data: Dataset, output: str | None = None) -> Target:
     """The attacker's own model, fed exactly as the victim is."""
     require_model(surrogate)
-    probe = data.valid(np.resize(np.arange(len(data)), PROBE_ROWS))
+    probe = data.valid(np.resize(np.arange(len(data)), probe_rows(data.row_size)))
     try:
         anatomy = survey(surrogate, victim.inputs, probe, None, output)
     except GuardError as error:

@@ -53,8 +53,10 @@ class Fusion(Cascade):
         state: State = {"layers": list(reference.subject.anatomy.chosen)}
         if reference.subject.takes_images:
             inputs, pilot, rng = reference.subject.inputs, reference.attacked(), reference.rng
-            sources, attacked = (inputs.field.to_unit(batch[inputs.primary]) for batch in (pilot.clean, pilot.attacked))
-            state["texture"] = fit_texture(reference.unit, sources, attacked - sources, rng)
+            sources, attacked = (
+                inputs.field.to_levels(batch[inputs.primary]) for batch in (pilot.clean, pilot.attacked)
+            )
+            state["texture"] = fit_texture(reference.unit, sources, attacked, rng)
             state["patches"] = fit_patch_statistics(reference.unit, rng)
             if self.share:
                 state["look"] = choose_look(reference)

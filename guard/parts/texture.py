@@ -19,11 +19,11 @@ _SIDE, _FILTERS, _REGION, _HIDDEN = 5, 32, 4, 32
 _HALF_BATCH, _CROP = 32, 24
 
 
-def fit_texture(images: np.ndarray, sources: np.ndarray, changes: np.ndarray, rng: np.random.Generator) -> Parameters:
-    """`changes` are what attacks added to `sources`. All are in unit space."""
+def fit_texture(images: np.ndarray, sources: np.ndarray, attacked: np.ndarray, rng: np.random.Generator) -> Parameters:
+    """`images` are in unit space. `sources` and what attacks made of them are 8-bit, to spare memory."""
     stride = stride_for(images.shape)
     steps = int(np.clip(6 * len(images) * np.sqrt(images[0].size / 3072), 300, 6000))
-    hostile, benign = _training_pools(images, sources, changes, 5 * steps // 2, 32 * stride, rng)
+    hostile, benign = _training_pools(images, sources, attacked, 5 * steps // 2, 32 * stride, rng)
     # Learning mixtures of whitened components converges far sooner than learning pixel weights.
     basis = whitening_filters(patch_covariance(images, _SIDE, rng), _SIDE)
     first = np.linspace(0, basis.shape[3] - 1, min(_FILTERS, basis.shape[3])).astype(int)
@@ -58,23 +58,24 @@ def texture_odds(network: Parameters, images: Tensor) -> Tensor:
 
 
 def _training_pools(
-    images: np.ndarray, sources: np.ndarray, changes: np.ndarray, count: int, side: int, rng: np.random.Generator
+    images: np.ndarray, sources: np.ndarray, attacked: np.ndarray, count: int, side: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """8-bit crops, hostile and benign. Both kinds go through harmless changes."""
 
-    def batch(size: int = 100) -> list[np.ndarray]:
+    def batch(size: int) -> list[np.ndarray]:
         window = random_window(images.shape, side, rng)
-        picks, transplanted = rng.integers(len(changes), size=size), rng.random((size, 1, 1, 1)) < 0.7
-        hosts = np.where(transplanted, images[rng.integers(len(images), size=size), *window], sources[picks, *window])
+        picks, transplanted = rng.integers(len(attacked), size=size), rng.random((size, 1, 1, 1)) < 0.7
+        before, after = (levels[picks, *window] / np.float32(255) for levels in (sources, attacked))
+        hosts = np.where(transplanted, images[rng.integers(len(images), size=size), *window], before)
         # Dithered, so that a change of less than half a level survives rounding in part.
-        added = (
-            changes[picks, *window] * rng.uniform(0.6, 1.2, (size, 1, 1, 1)) + rng.uniform(-0.5, 0.5, hosts.shape) / 255
-        )
+        added = (after - before) * rng.uniform(0.6, 1.2, (size, 1, 1, 1)) + rng.uniform(-0.5, 0.5, hosts.shape) / 255
         pools = [levels_of(hosts + added), levels_of(images[rng.integers(len(images), size=size), *window])]
         for pool, share in zip(pools, (0.3, 0.65), strict=True):
             changed = slice(int(share * size))
             pool[changed] = levels_of(changed_at_random(pool[changed] / np.float32(255), rng))
         return pools
 
-    hostile, benign = zip(*(batch() for _ in range(count // 100)), strict=True)
-    return np.concatenate(hostile), np.concatenate(benign)
+    hostile, benign = np.empty((2, count // 100 * 100, *images[0, :side, :side].shape), np.uint8)
+    for at in range(0, len(hostile), 100):
+        hostile[at : at + 100], benign[at : at + 100] = batch(100)
+    return hostile, benign
