@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -28,6 +28,11 @@ def chunk_rows(arrays: Sequence[np.ndarray]) -> int:
     row_size = 2 ** np.ceil(np.log2(max(1, sum(int(np.prod(array.shape[1:])) for array in arrays))))
     most_values = 2**21 if _on_cpu() else 2**23  # A few large images keep a CPU busy, but not an accelerator.
     return int(np.clip(min(max(2**18 / row_size, 32), most_values / row_size), 1, 1024))
+
+
+def in_chunks(arrays: Sequence[np.ndarray], rows: int | None = None) -> Iterator[Arrays]:
+    step = rows or chunk_rows(arrays)
+    return ([array[at : at + step] for array in arrays] for at in range(0, len(arrays[0]), step))
 
 
 @cache
@@ -73,7 +78,7 @@ class Compiled:
         count = len(arrays[0])
         if 0 < count <= step and not self._pads:
             return call(arrays)
-        chunks = [self._chunk(call, [a[at : at + step] for a in arrays]) for at in range(0, max(count, 1), step)]
+        chunks = [self._chunk(call, chunk) for chunk in (in_chunks(arrays, step) if count else [list(arrays)])]
         return chunks[0] if len(chunks) == 1 else concatenate(chunks)
 
     def _chunk(self, call: Callable[[Arrays], Any], arrays: Arrays) -> Any:

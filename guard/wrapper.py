@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops, tree
 from prometheus_client import CollectorRegistry
 
-from guard.backend import buckets, chunk_rows, pads, xla_is_optional
+from guard.backend import buckets, chunk_rows, in_chunks, pads, xla_is_optional
 from guard.calibration import Calibration, as_calibration
 from guard.errors import DataError, OptionError, Rejected, unknown
 from guard.files import PathLike
@@ -182,9 +182,7 @@ class Guard:
             raise OptionError(f"batch_size must be at least 1. Received: {batch_size}.")
         if is_stream(source) or (list_of_batches and self._inputs.keys is None and isinstance(source, list | tuple)):
             return (self._inputs.flatten(x) for x, _ in labelled_batches(source))
-        whole = self._inputs.flatten(source)
-        step = batch_size or chunk_rows(whole)
-        return ([part[at : at + step] for part in whole] for at in range(0, len(whole[0]), step))
+        return in_chunks(self._inputs.flatten(source), batch_size)
 
     def _joined(self, verdicts: list[Verdict]) -> Verdict:
         empty = [np.zeros((0, *field.shape), field.dtype) for field in self._inputs.fields]

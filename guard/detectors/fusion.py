@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from keras import ops
 
-from guard.backend import Tensor
+from guard.backend import Tensor, in_chunks
 from guard.detectors.base import Cascade, Reference, State
 from guard.detectors.registry import register
 from guard.parts.agreement import agreement, fit_agreement
@@ -54,7 +54,8 @@ class Fusion(Cascade):
         if reference.subject.takes_images:
             inputs, pilot, rng = reference.subject.inputs, reference.attacked(), reference.rng
             sources, attacked = (
-                inputs.field.to_levels(batch[inputs.primary]) for batch in (pilot.clean, pilot.attacked)
+                np.concatenate([inputs.field.to_levels(some[inputs.primary]) for some in in_chunks(batch)])
+                for batch in (pilot.clean, pilot.attacked)
             )
             state["texture"] = fit_texture(reference.unit, sources, attacked, rng)
             state["patches"] = fit_patch_statistics(reference.unit, rng)

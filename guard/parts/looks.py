@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 from keras import ops
 
-from guard.backend import Tensor, to_numpy, to_tensors
+from guard.backend import Tensor, in_chunks, to_numpy, to_tensors
 from guard.detectors.base import Reference
 from guard.parts.agreement import compressed
 from guard.parts.features import margin, picked
@@ -54,13 +54,16 @@ def choose_look(reference: Reference) -> Parameters:
         np.concatenate([some[attacks], clean[:_TRIAL_ROWS]])
         for some, clean in zip(pilot.attacked, reference.sample, strict=True)
     ]
-    hostile, unit = np.arange(len(batch[0])) < len(attacks), field.to_unit(batch[subject.inputs.primary])
-    before = subject.logits(batch)
+    hostile, before = np.arange(len(batch[0])) < len(attacks), subject.logits(batch)
     predicted = np.eye(before.shape[1], dtype=np.float32)[before.argmax(axis=1)]
 
-    def confusion(look: Parameters) -> float:
+    def logits_after(look: Parameters, some: list[np.ndarray]) -> np.ndarray:
+        unit = field.to_unit(some[subject.inputs.primary])
         changed = field.as_delivered(to_numpy(looked_at(to_tensors(look), to_tensors(unit))), unit)
-        after = subject.logits(subject.inputs.with_primary(batch, changed))
+        return subject.logits(subject.inputs.with_primary(some, changed))
+
+    def confusion(look: Parameters) -> float:
+        after = np.concatenate([logits_after(look, some) for some in in_chunks(batch)])
         evidence = to_numpy(fall(*to_tensors([before, after, predicted])))
         rows = scaled(fit_scaler(evidence), evidence)
         with bounded_iterations():
