@@ -11,12 +11,15 @@ from benchmarks.results import record
 from benchmarks.review.rows import DATASETS
 from benchmarks.victims import BUDGET, Victim
 from calibrate import evaluate
+from guard.decision import rows_needed
 
 _BEYOND = ("autopgd:steps=20", "momentum:steps=10", "targeted", "pgd:steps=10:jpeg=85")
 _SMOOTH = ("smooth:steps=10", "smooth:steps=10:luminance=true")
 # For victims other than the review's: each attack, and how many test inputs it tries.
+_ON_TABLES = {"fgsm:eps=0.1": 600, "pgd:eps=0.1": 600, "deepfool": 100}
 _PLAIN = {
-    "table": {"fgsm:eps=0.1": 600, "pgd:eps=0.1": 600, "deepfool": 100},
+    "table": _ON_TABLES,
+    "tumours": _ON_TABLES,
     "resnet50": {"pgd:eps=4/255:steps=10": 80},
     "other": {"pgd:eps=8/255": 400},
 }
@@ -53,6 +56,8 @@ def main(folder: Path, name: str, seed: int = 0, clean: int = 5000, changed: int
         x, y = victim.as_given(*(part[:changed] for part in victim.test))
         for change in evaluate(victim.model, path, x, y, attacks=[], limit=None).harmless:
             rows.append({"inputs": f"harmless {change.name}", **rates(change.p_values)})
+    if len(guard.calibration.decision.clean) < rows_needed(0.01):
+        rows = [{**row, "at_1": np.nan} for row in rows]
     record("rates", {"victim": name, "seed": seed}, rows)
 
 

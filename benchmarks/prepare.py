@@ -1,6 +1,7 @@
-"""Make the victims beyond the review's: python -m benchmarks.prepare table|resnet50|residual|attention FOLDER"""
+"""Make the victims beyond the review's: python -m benchmarks.prepare NAME FOLDER"""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import keras
@@ -9,7 +10,8 @@ import pandas as pd
 import typer
 from keras import layers
 from PIL import Image
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
+from sklearn.utils import Bunch
 
 from benchmarks.review.datasets import ensure_data
 from benchmarks.review.training import fit
@@ -21,16 +23,31 @@ app = typer.Typer()
 @app.command()
 def table(folder: Path) -> None:
     """A tiny network on the UCI digits, as a table of 64 whole-number columns."""
-    x, y = load_digits(return_X_y=True)
-    order = np.random.default_rng(0).permutation(len(x))
-    x, y = x[order].astype(np.float32), y[order]
+    _train_on_table(folder, "table", load_digits(), 500, lambda _: layers.Rescaling(1 / 16))
+
+
+@app.command()
+def tumours(folder: Path) -> None:
+    """The same network on the UCI Wisconsin breast cancer table: 30 measurements, on scales from 0.003 to 900."""
+
+    def standardising(x: np.ndarray) -> keras.Layer:
+        return layers.Normalization(mean=x.mean(axis=0), variance=x.var(axis=0))
+
+    _train_on_table(folder, "tumours", load_breast_cancer(), 120, standardising)
+
+
+def _train_on_table(
+    folder: Path, name: str, data: Bunch, rows: int, scaler: Callable[[np.ndarray], keras.Layer]
+) -> None:
+    order = np.random.default_rng(0).permutation(len(data.target))
+    x, y = data.data[order].astype(np.float32), data.target[order]
     keras.utils.set_random_seed(0)
     hidden = [layers.Dense(width, activation="relu") for width in (64, 32)]
-    model = keras.Sequential([keras.Input((64,)), layers.Rescaling(1 / 16), *hidden, layers.Dense(10)])
+    model = keras.Sequential([keras.Input(x.shape[1:]), scaler(x[:rows]), *hidden, layers.Dense(int(y.max()) + 1)])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    model.fit(x[:500], y[:500], epochs=60, verbose=0)
-    model.save(folder / "table.keras")
-    np.savez(folder / "table.npz", x_test=x[500:], y_test=y[500:])
+    model.fit(x[:rows], y[:rows], epochs=60, verbose=0)
+    model.save(folder / f"{name}.keras")
+    np.savez(folder / f"{name}.npz", x_test=x[rows:], y_test=y[rows:])
 
 
 @app.command()
