@@ -16,6 +16,7 @@ from guard.backend import Arrays, Compiled, padded
 _SIZES = (1, 8, 64)
 _SMALL_SECONDS = 0.005  # For one row. Above it, the time between operations no longer counts.
 _CLEAR_WIN = 0.9
+_LEAST_COMPILE_SECONDS = 0.01
 
 
 class Raced:
@@ -25,6 +26,7 @@ class Raced:
         self._plain, self._xla = plain, xla
         self._shapes: list[tuple[int, ...]] = []
         self._padded_size: dict[int, int] = {}
+        self._unfit = False  # Remembered, since XLA would not compile again for inputs that it has met.
 
     def __call__(self, arrays: Arrays) -> Any:
         size = self._padded_size.get(len(arrays[0]))
@@ -39,7 +41,8 @@ class Raced:
         sizes = [size for size in _SIZES if size <= largest and seconds_before < _SMALL_SECONDS]
         for size in sizes:
             batch = _rows(sample, size)
-            if not self._agree(batch):
+            self._unfit = self._unfit or not self._can_stand_in(batch)
+            if self._unfit:
                 break
             plain, xla = _seconds(self._plain, batch), _seconds(self._xla, batch)
             if xla > _CLEAR_WIN * plain:
@@ -50,10 +53,14 @@ class Raced:
             before, seconds_before = size, plain
         return bool(self._padded_size)
 
-    def _agree(self, batch: Arrays) -> bool:
+    def _can_stand_in(self, batch: Arrays) -> bool:
+        """Where a shape in the model depends on the input's values, XLA compiles again for every new input."""
+        other = [np.where(array > 0, array - 1, array + 1).astype(array.dtype) for array in batch]
         with suppress(Exception):  # XLA cannot compile every model.
-            pairs = zip(tree.flatten(self._xla(batch)), tree.flatten(self._plain(batch)), strict=True)
-            return all(np.allclose(found, usual, rtol=1e-3, atol=1e-3) for found, usual in pairs)
+            found = tree.flatten(self._xla(batch))
+            recompiles = _seconds(self._xla, other, 1) > _seconds(self._plain, other) + _LEAST_COMPILE_SECONDS
+            pairs = zip(found, tree.flatten(self._plain(batch)), strict=True)
+            return not recompiles and all(np.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in pairs)
         return False
 
 
@@ -61,8 +68,8 @@ def _rows(sample: Arrays, count: int) -> Arrays:
     return [np.resize(array, (count, *array.shape[1:])) for array in sample]
 
 
-def _seconds(call: Compiled, batch: Arrays) -> float:
+def _seconds(call: Compiled, batch: Arrays, calls: int = 7) -> float:
     timer, seconds = timeit.Timer(partial(call, batch)), list[float]()
-    while len(seconds) < 7 and sum(seconds) < 0.2:
+    while len(seconds) < calls and sum(seconds) < 0.2:
         seconds.append(timer.timeit(1))
     return float(np.median(seconds))

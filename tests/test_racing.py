@@ -24,7 +24,7 @@ class Form:
 
 def raced(plain, xla):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(racing, "_seconds", lambda form, batch: form.fixed + form.per_row * len(batch[0]))
+        patch.setattr(racing, "_seconds", lambda form, batch, *_: form.fixed + form.per_row * len(batch[0]))
         call = racing.Raced(plain, xla)
         call.race(SAMPLE, 1024)
     plain.sizes.clear(), xla.sizes.clear()
@@ -48,7 +48,7 @@ def test_xla_is_left_out_for_other_results_other_shapes_and_large_models():
 
 @pytest.fixture
 def xla_wins(monkeypatch):
-    monkeypatch.setattr(racing, "_seconds", lambda form, batch: 0 if form._pads else 1e-3)
+    monkeypatch.setattr(racing, "_seconds", lambda form, batch, *_: 0 if form._pads else 1e-3)
 
 
 def test_verdicts_are_the_same_once_xla_has_won(xla_wins, guard, model, calibration, data, attacked):
@@ -70,3 +70,20 @@ def test_a_model_that_xla_cannot_compile_still_warms_up(xla_wins):
     x = np.random.default_rng(0).random((300, 4), np.float32)
     warmed = private_guard(model, quick(model, x), mode="monitor").warmup()
     np.testing.assert_allclose(warmed.predict(x[:1]), model(x[:1]), atol=1e-6)
+
+
+def test_a_model_that_xla_would_compile_again_for_each_input_stays_plain(monkeypatch):
+    class Repeated(keras.Layer):
+        def call(self, x):
+            return (
+                x + 1e-6 * tf.reduce_sum(tf.tile(x, [1, tf.cast(50 * tf.reduce_max(x * x), "int32") + 1]), 1)[:, None]
+            )
+
+    model = keras.Sequential([keras.Input((4,)), Repeated(), keras.layers.Dense(8), keras.layers.Dense(3)])
+    calibration, timed = quick(model, np.random.default_rng(0).random((300, 4), np.float32)), racing._seconds
+
+    def once_compiled_xla_wins(form, batch, calls=7):
+        return timed(form, batch, calls) if calls == 1 else 1e-3 * (not form._pads)
+
+    monkeypatch.setattr(racing, "_seconds", once_compiled_xla_wins)
+    assert not private_guard(model, calibration).warmup(1).warmup(1)._scorer.first._padded_size
