@@ -10,8 +10,10 @@ from benchmarks.results import RESULTS, markdown
 from benchmarks.review import plots, tables
 from benchmarks.review.rows import DATASETS
 from benchmarks.victims import EIGHT
+from guard.detectors.registry import BUILT_IN, DEFAULT
 
 DOCS = Path(__file__).parent.parent / "docs"
+_TIMED = ("table", "cifar10", "resnet50")
 
 
 def read(name: str) -> pd.DataFrame:
@@ -19,7 +21,7 @@ def read(name: str) -> pd.DataFrame:
 
 
 def _percent(share: float) -> str:
-    return f"{100 * share:.1f}"
+    return "n/a" if pd.isna(share) else f"{100 * share:.1f}"
 
 
 def _by_victim(found: pd.DataFrame) -> pd.DataFrame:
@@ -60,17 +62,35 @@ def unseen() -> pd.DataFrame:
     return pd.concat([table, pd.DataFrame([{"family": "mean", **table[list(rates)].mean()}])])
 
 
+def _timings() -> pd.DataFrame:
+    found = read("interfaces").sort_values("batch")
+    return found.assign(column=[f"{row.victim}, {row.batch}" for row in found.itertuples()])
+
+
+def _ratios(names: list[str]) -> pd.DataFrame:
+    found = _timings()
+    columns = [f"{victim}, {batch}" for victim in _TIMED for batch in sorted(found["batch"].unique())]
+    ratios = found["ratio"].map(lambda ratio: f"{ratio:.{1 if ratio >= 10 else 2}f}")
+    table = found.assign(ratio=ratios).pivot(index="interface", columns="column", values="ratio")
+    return table.reindex(index=names, columns=columns).rename_axis("").reset_index()
+
+
 def interfaces() -> pd.DataFrame:
-    found = read("interfaces").dropna(subset="batch").query("interface != 'bare script'")
-    found["shown"] = [f"{r.ms:,.1f} ms" if r.interface == "bare" else f"{r.ratio:.2f}" for r in found.itertuples()]
-    found["column"] = [f"{row.victim}, {row.batch:.0f}" for row in found.itertuples()]
-    table = found.pivot(index="interface", columns="column", values="shown")
-    return table.loc[found["interface"].unique(), found["column"].unique()].reset_index()
+    bare = _timings().query("interface == 'check'").set_index("column")["bare_ms"].map("{:,.1f} ms".format)
+    table = _ratios(["predict", "check", "export", "HTTP", "guard check"])
+    return pd.concat([pd.DataFrame([{"": "bare", **bare}]), table])[table.columns]
 
 
 def start_up() -> pd.DataFrame:
-    found = read("interfaces").query("batch.isna() or (batch == 1 and peak_mb.notna())")
-    return found.assign(seconds=found["ms"] / 1e3)[["victim", "interface", "seconds", "peak_mb"]]
+    commands = _timings().query("interface == 'guard check' and batch != 64")
+    commands = commands.assign(
+        what="guard check, " + commands["batch"].astype(str),
+        seconds=commands["ms"] / 1e3,
+        bare=commands["bare_ms"] / 1e3,
+    )
+    columns = ["victim", "what", "seconds", "bare", "peak_mb", "bare_mb"]
+    found = pd.concat([read("start_up"), commands])[columns].rename(columns={"bare": "bare_seconds"})
+    return found.sort_values("victim", key=lambda names: names.map(_TIMED.index), kind="stable")
 
 
 DERIVED: dict[str, Callable[[], pd.DataFrame]] = {
@@ -82,6 +102,7 @@ DERIVED: dict[str, Callable[[], pd.DataFrame]] = {
     "calibration": lambda: read("calibration").query("seed == 0").drop(columns="seed"),
     "scale": lambda: read("scale").assign(ms=lambda found: found["ms"] / 1e3).rename(columns={"ms": "seconds"}),
     "interfaces": interfaces,
+    "each_detector": lambda: _ratios([name for name in BUILT_IN if name != DEFAULT]),
     "start_up": start_up,
     "overload": lambda: read("overload").melt(var_name="measure"),
     "averages": tables.averages,

@@ -1,13 +1,13 @@
-"""Each interface and each detector as a ratio to the bare model: python -m benchmarks.interfaces FOLDER VICTIM"""
+"""Each interface and each detector as a ratio to the bare model: python -m benchmarks.interfaces FOLDER"""
 
-import io
-import subprocess
+import gc
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from http.client import HTTPConnection
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,98 +15,135 @@ import numpy as np
 import psutil
 import tensorflow as tf
 import typer
-from prometheus_client import CollectorRegistry
 
+from benchmarks.callers import over_http, whole_process
 from benchmarks.results import record
-from benchmarks.review.fits import fitted
+from benchmarks.review.fits import Fit, fitted
 from benchmarks.servers import GUARD, running
 from benchmarks.victims import Victim
 from calibrate.latency import bare_calls, mean_seconds
-from guard import Guard
+from guard import Calibration
+from guard.detectors.registry import BUILT_IN, DEFAULT, available
 from guard.export import export
-from guard.specs import split_specs
+from guard.run import Subject
+from guard.specs import options_of
 
+Call = Callable[[np.ndarray], Any]
+INTERFACES = ("predict", "check", "export", "HTTP", "guard check")
+_INPUTS = {"table": 32768, "cifar10": 256, "resnet50": 32}
+"""Small batches are repeated over this many inputs."""
+_MOST_VALUES, _SLICE = 2**24, 64
 _BARE_COMMAND = """
 import sys, keras, numpy
 keras.saving.load_model(sys.argv[1], compile=False).predict(numpy.load(sys.argv[2]), verbose=0)
 """
 
 
-def whole_process(*command: Any) -> dict[str, float]:
-    """Memory is sampled, because a child's own high-water mark starts at its parent's size."""
-    started, peak = time.perf_counter(), 0
-    process = psutil.Popen([str(part) for part in command], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        peak = max(peak, process.memory_info().rss)
-        time.sleep(0.02)
-    if process.returncode:
-        raise RuntimeError(f"{command} failed.")
-    return {"ms": 1e3 * (time.perf_counter() - started), "peak_mb": peak / 2**20}
+@dataclass
+class Traffic:
+    """Batches of one size."""
+
+    victim: Victim
+    size: int
+
+    @cached_property
+    def batches(self) -> list[np.ndarray]:
+        x, count = self.victim.test[0], int(np.clip(_INPUTS.get(self.victim.name, 256) // self.size, 1, 2048))
+        return np.split(np.resize(x, (self.size * count, *x.shape[1:])), count)
+
+    @property
+    def at_once(self) -> int:
+        """The rows that fit in memory, for a graph that does not divide a batch as a guard does."""
+        return self.size if self.batches[0].size <= _MOST_VALUES else min(self.size, _SLICE)
+
+    def sliced(self, call: Call) -> Call:
+        step = self.at_once
+        return lambda x: [call(x[at : at + step]) for at in range(0, len(x), step)]
+
+    @cached_property
+    def _bare(self) -> Call:
+        slices = [batch[: self.at_once] for batch in self.batches[:256]]
+        forms = bare_calls(self.victim.model, slices[0])
+        seconds = mean_seconds(forms, slices)
+        return forms[min(seconds, key=seconds.__getitem__)]
+
+    def timed(self, call: Call) -> dict[str, float]:
+        """In turns with the bare model. Where that must take a batch in slices, one slice stands for all."""
+        bare, first = self._bare, slice(self.at_once)
+        for batch in self.batches[:256]:  # The first second look at each number of rows is slow.
+            call(batch[first])
+        seconds = mean_seconds({"call": call, "bare": lambda x: bare(x[first])}, self.batches, warm_up=False)
+        bare_seconds = seconds["bare"] * self.size / self.at_once
+        return {"ms": 1e3 * seconds["call"], "bare_ms": 1e3 * bare_seconds, "ratio": seconds["call"] / bare_seconds}
 
 
-def over_http(port: int, name: str) -> Callable[[np.ndarray], None]:
-    connection = HTTPConnection("127.0.0.1", port)
-
-    def post(x: np.ndarray) -> None:
-        np.save(body := io.BytesIO(), x)
-        with suppress(ConnectionError):  # Closed while the other interfaces had their turn.
-            return send(body.getvalue())
-        connection.close()
-        send(body.getvalue())
-
-    def send(body: bytes) -> None:
-        connection.request("POST", f"/v1/models/{name}:predict", body)
-        if (response := connection.getresponse()).read() and response.status not in (200, 422):
-            raise RuntimeError(f"The server answered {response.status}.")
-
-    return post
+def detector_fits(victim: Victim, names: list[str]) -> list[Fit]:
+    """Of those among the named detectors that suit the victim."""
+    known, kinds = Calibration.load(victim.calibration(DEFAULT)), available()
+    subject = Subject(victim.model, known.inputs, known.anatomy)
+    names = [name for name in names if kinds[name]().refusal(subject) is None]
+    if known.anatomy.classes < len(victim.clean[0]) / 15:
+        return fitted(victim, names)
+    # Too few images of each class for some detectors. A token fit is as slow in service as a real one.
+    x, y = (part[:16] for part in victim.clean)
+    shifted = np.concatenate([np.roll(x, shift, axis=2) for shift in range(15)]), np.tile(y, 15)
+    specs = [name + ":steps=2" * ("steps" in options_of(kinds[name])) for name in names]
+    return fitted(victim, specs, shifted, "_token", pixels=known.inputs.field.pixels)
 
 
-def main(folder: Path, name: str, others: str = "", sizes: str = "1,64,1024", inputs: int = 256) -> None:
-    """`others` names more detectors. Small batches are repeated over `inputs` inputs."""
-    victim = Victim(folder, name)
-    path, started = victim.calibration("fusion"), time.perf_counter()
-    guard = Guard(victim.model, path, fill=0, registry=CollectorRegistry()).warmup()
-    rows: list[dict[str, Any]] = [{"interface": "Guard().warmup()", "ms": 1e3 * (time.perf_counter() - started)}]
-    calls: dict[str, Callable[[Any], Any]] = {"predict": guard.predict, "check": guard.check}
-    calls |= {
-        f"check, {fit.name}": victim.guard(fit.calibration).check for fit in fitted(victim, split_specs([others]))
-    }
-    limits = ("--max-batch", 1024, "--max-body-mb", 1024)
-    with tempfile.TemporaryDirectory() as scratch:
-        export(victim.model, path, Path(scratch, "1"))
-        exported = tf.saved_model.load(f"{scratch}/1")
-        calls["export"] = lambda x: exported.serve(x)["labels"].numpy()
-        started = time.perf_counter()
+@contextmanager
+def opened(victim: Victim, interface: str, scratch: Path) -> Iterator[Callable[[Traffic], dict[str, float]]]:
+    """What measures one interface of the default. Its start-up is recorded on the way."""
+    model, path, started = victim.model, victim.calibration(DEFAULT), time.perf_counter()
+
+    def ready(what: str, **more: float) -> None:
+        record("start_up", {"victim": victim.name, "what": what}, [{"seconds": time.perf_counter() - started, **more}])
+
+    def command(traffic: Traffic) -> dict[str, float]:
+        np.save(data := scratch / "x.npy", traffic.batches[0])
+        bare = whole_process(sys.executable, "-c", _BARE_COMMAND, victim.model_path, data)
+        found = whole_process(*GUARD, "check", victim.model_path, path, data)
+        return {**found, "bare_ms": bare["ms"], "bare_mb": bare["peak_mb"], "ratio": found["ms"] / bare["ms"]}
+
+    if interface == "guard check":
+        yield command
+    elif interface == "export":
+        export(model, path, scratch / "1")
+        serve = tf.saved_model.load(str(scratch / "1")).serve
+        yield lambda traffic: traffic.timed(traffic.sliced(lambda x: serve(x)["labels"].numpy()))
+    elif interface == "HTTP":
+        limits = ("--max-batch", 1024, "--max-body-mb", 1024)
         with running(*GUARD, "serve", victim.model_path, path, "--port", "{port}", *limits) as server:
-            resident = psutil.Process(server.process.pid).memory_info().rss / 2**20
-            rows.append(
-                {
-                    "interface": "guard serve, until ready",
-                    "ms": 1e3 * (time.perf_counter() - started),
-                    "peak_mb": resident,
-                }
-            )
-            calls["HTTP"] = over_http(server.port, name)
-            for size in map(int, sizes.split(",")):
-                count = int(np.clip(inputs // size, 1, 1024))
-                batches = np.split(np.resize(victim.test[0], (size * count, *victim.test[0].shape[1:])), count)
-                bare = bare_calls(victim.model, batches[0])
-                seconds = mean_seconds(calls | bare, batches)
-                fastest = min(seconds.pop(form) for form in bare)
-                rows.append({"interface": "bare", "batch": size, "ms": 1e3 * fastest, "ratio": 1})
-                rows += [
-                    {"interface": it, "batch": size, "ms": 1e3 * took, "ratio": took / fastest}
-                    for it, took in seconds.items()
-                ]
-                np.save(data := Path(scratch, "x.npy"), batches[0])
-                script = whole_process(sys.executable, "-c", _BARE_COMMAND, victim.model_path, data)
-                command = whole_process(*GUARD, "check", victim.model_path, path, data)
-                rows.append({"interface": "bare script", "batch": size, **script, "ratio": 1})
-                rows.append(
-                    {"interface": "guard check", "batch": size, **command, "ratio": command["ms"] / script["ms"]}
-                )
-    record("interfaces", {"victim": name}, rows)
+            ready("guard serve", peak_mb=psutil.Process(server.process.pid).memory_info().rss / 2**20)
+            yield lambda traffic: traffic.timed(over_http(server.port, victim.name))
+    else:
+        guard = victim.guard(path, fill=0).warmup()
+        ready("Guard().warmup()")
+        yield lambda traffic: traffic.timed(getattr(guard, interface))
+
+
+def measure(victim: Victim, names: list[str], sizes: list[int]) -> None:
+    traffics = [Traffic(victim, size) for size in sizes]
+    victim.calibration(DEFAULT)
+
+    def report(name: str, timing: Callable[[Traffic], dict[str, float]]) -> None:
+        for traffic in traffics:
+            record("interfaces", {"victim": victim.name, "interface": name, "batch": traffic.size}, [timing(traffic)])
+
+    for interface in [name for name in names if name in INTERFACES]:
+        with tempfile.TemporaryDirectory() as scratch, opened(victim, interface, Path(scratch)) as timing:
+            report(interface, timing)
+    for fit in detector_fits(victim, [name for name in names if name not in INTERFACES]):
+        check = victim.guard(fit.path).warmup().check
+        report(fit.name, lambda traffic, check=check: traffic.timed(check))  # type: ignore[misc]
+        gc.collect()
+
+
+def main(folder: Path, victims: str = "table,cifar10,resnet50", only: str = "", sizes: str = "1,64,1024") -> None:
+    """`only` names interfaces and detectors. Each figure is saved as soon as it is measured."""
+    names = only.split(",") if only else [*INTERFACES, *(name for name in BUILT_IN if name != DEFAULT)]
+    for name in victims.split(","):
+        measure(Victim(folder, name), names, [int(size) for size in sizes.split(",")])
 
 
 if __name__ == "__main__":

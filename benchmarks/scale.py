@@ -9,7 +9,7 @@ import psutil
 import typer
 from prometheus_client import CollectorRegistry
 
-from benchmarks.interfaces import whole_process
+from benchmarks.callers import whole_process
 from benchmarks.results import record
 from benchmarks.servers import GUARD
 from benchmarks.victims import Victim
@@ -19,21 +19,14 @@ app = typer.Typer()
 
 
 @app.command()
-def calibration(folder: Path, name: str) -> None:
-    """Time and memory of `guard calibrate` on 5,000 and 50,000 training images."""
-    images, rows = np.load(folder / f"{name}.npz")["x_train"], []
+def calibration(folder: Path, name: str, counts: str = "5000,50000", pixels: str = "0-1") -> None:
+    """Time and memory of `guard calibrate` on that many images: the training set, or failing that the test set."""
+    stored, rows = np.load(folder / f"{name}.npz"), []
     with tempfile.TemporaryDirectory() as scratch:
-        for count in (5000, 50_000):
-            np.save(data := Path(scratch, "x.npy"), images[:count])
-            command = (
-                "calibrate",
-                Victim(folder, name).model_path,
-                data,
-                "-o",
-                Path(scratch, "out"),
-                "--pixels",
-                "0-1",
-            )
+        data, model = Path(scratch, "x.npy"), Victim(folder, name).model_path
+        for count in map(int, counts.split(",")):
+            np.save(data, stored["x_train" if "x_train" in stored else "x_test"][:count].astype(np.uint8))
+            command = ("calibrate", model, data, "-o", Path(scratch, "out"), "--pixels", pixels)
             rows.append({"inputs": count, **whole_process(*GUARD, *command)})
     record("scale", {"victim": name}, rows)
 
