@@ -1,8 +1,10 @@
 """What a guard costs, against the fastest compiled form of the bare model."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import product
+from timeit import timeit
 from typing import Any
 
 import keras
@@ -23,13 +25,14 @@ def mean_seconds(
         call(batches[0])
     # Small batches go in short runs: a server keeps one set of weights in the processor's cache, not several.
     turn = int(np.clip(2**19 // sum(np.size(part) for part in tree.flatten(batches[0])), 1, 16))
-    for _ in range(rounds):
-        for start in range(0, len(batches), turn):
-            for name, call in calls.items():
-                started = time.perf_counter()
-                for batch in batches[start : start + turn]:
-                    call(batch)
-                totals[name] += time.perf_counter() - started
+
+    def take_turn(call: Callable[[Any], Any], start: int) -> None:
+        for batch in batches[start : start + turn]:
+            call(batch)
+
+    for _, start, (name, call) in product(range(rounds), range(0, len(batches), turn), calls.items()):
+        # timeit pauses the garbage collector, whose sweep of freshly traced graphs can outlast the whole measurement.
+        totals[name] += timeit(partial(take_turn, call, start), number=1)
     return {name: total / rounds / len(batches) for name, total in totals.items()}
 
 
