@@ -46,9 +46,9 @@ def other_models() -> pd.DataFrame:
 
 
 def seeds() -> pd.DataFrame:
-    found = read("rates").query("victim == 'table'")
+    found = read("rates").query("victim in ('table', 'tumours')")
     return (
-        (100 * found.pivot(index="inputs", columns="seed", values="at_5"))
+        (100 * found.pivot(index=["victim", "inputs"], columns="seed", values="at_5"))
         .rename(columns="seed {}".format)
         .reset_index()
     )

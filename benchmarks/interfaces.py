@@ -30,8 +30,8 @@ from guard.specs import options_of
 
 Call = Callable[[np.ndarray], Any]
 INTERFACES = ("predict", "check", "export", "HTTP", "guard check")
-_INPUTS = {"table": 32768, "cifar10": 256, "resnet50": 32}
-"""Small batches are repeated over this many inputs."""
+_AMOUNTS = {"table": (32768, 3), "resnet50": (32, 1), "other": (256, 3)}
+"""The fewest inputs and batches behind a figure."""
 _MOST_VALUES, _SLICE = 2**24, 64
 _BARE_COMMAND = """
 import sys, keras, numpy
@@ -48,7 +48,8 @@ class Traffic:
 
     @cached_property
     def batches(self) -> list[np.ndarray]:
-        x, count = self.victim.test[0], int(np.clip(_INPUTS.get(self.victim.name, 256) // self.size, 1, 2048))
+        inputs, fewest = _AMOUNTS.get(self.victim.name, _AMOUNTS["other"])
+        x, count = self.victim.test[0], int(np.clip(inputs // self.size, fewest, 2048))
         return np.split(np.resize(x, (self.size * count, *x.shape[1:])), count)
 
     @property
