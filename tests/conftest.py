@@ -15,6 +15,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_race():
+    """Racing XLA adds seconds to every warm-up. It runs in test_racing.py, and in each server that a test starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("guard.racing._SMALL_SECONDS", 0)
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     x, y = digits()

@@ -11,6 +11,11 @@ from tests.helpers import private_guard, quick
 SAMPLE = [np.ones((1, 2), np.float32)]
 
 
+@pytest.fixture(autouse=True)
+def race(monkeypatch):
+    monkeypatch.setattr(racing, "_SMALL_SECONDS", 0.005)
+
+
 class Form:
     """Doubles its input, and claims a time for each call."""
 
