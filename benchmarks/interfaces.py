@@ -21,7 +21,7 @@ from benchmarks.results import record
 from benchmarks.review.fits import Fit, fitted
 from benchmarks.servers import GUARD, running
 from benchmarks.victims import Victim
-from calibrate.latency import bare_calls, mean_seconds
+from calibrate.latency import fastest_bare, mean_seconds
 from guard import Calibration
 from guard.detectors.registry import BUILT_IN, DEFAULT, available
 from guard.export import export
@@ -63,10 +63,7 @@ class Traffic:
 
     @cached_property
     def _bare(self) -> Call:
-        slices = [batch[: self.at_once] for batch in self.batches[:256]]
-        forms = bare_calls(self.victim.model, slices[0])
-        seconds = mean_seconds(forms, slices)
-        return forms[min(seconds, key=seconds.__getitem__)]
+        return fastest_bare(self.victim.model, [batch[: self.at_once] for batch in self.batches[:256]])
 
     def timed(self, call: Call) -> dict[str, float]:
         """In turns with the bare model. Where that must take a batch in slices, one slice stands for all."""
@@ -125,7 +122,6 @@ def opened(victim: Victim, interface: str, scratch: Path) -> Iterator[Callable[[
 
 def measure(victim: Victim, names: list[str], sizes: list[int]) -> None:
     traffics = [Traffic(victim, size) for size in sizes]
-    victim.calibration(DEFAULT)
 
     def report(name: str, timing: Callable[[Traffic], dict[str, float]]) -> None:
         for traffic in traffics:

@@ -46,6 +46,12 @@ def bare_calls(model: keras.Model, batch: Any) -> dict[str, Callable[[Any], Any]
     return calls
 
 
+def fastest_bare(model: keras.Model, batches: Sequence[Any], rounds: int = 1) -> Callable[[Any], Any]:
+    forms = bare_calls(model, batches[0])
+    seconds = mean_seconds(forms, batches, rounds)
+    return forms[min(seconds, key=seconds.__getitem__)]
+
+
 def measure_cost(guard: Guard, x: Any, batch_size: int, rounds: int = 1) -> dict[str, float]:
     """The mean time of `guard.check` over batches of x. A median would hide the second look."""
     inputs = guard.calibration.inputs

@@ -86,9 +86,10 @@ class Scorer(Branches):
 
     def race(self, sample: list[np.ndarray], largest: int) -> None:
         """Find the batch sizes, up to `largest`, at which XLA is quicker."""
-        if not self.first.race(self.arguments(sample), largest):
+        arguments = self.arguments(sample)
+        if not self.first.race(arguments, largest):
             return
-        _, logits, scores, evidence = self.first(self.arguments(sample))
+        _, logits, scores, evidence = self.first(arguments)
         for (column, second), seen in zip(self._second.items(), evidence, strict=True):
             second.race([*sample, logits, seen, scores[:, column]], max(1, largest // 4))  # It sees few of the rows.
 

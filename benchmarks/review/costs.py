@@ -5,7 +5,7 @@ from keras import tree
 
 from benchmarks.review.fits import fitted
 from benchmarks.review.study import PUBLISHED, Study
-from calibrate.latency import bare_calls, mean_seconds
+from calibrate.latency import fastest_bare, mean_seconds
 
 _BATCHES = {1: 96, 64: 4}
 
@@ -13,10 +13,7 @@ _BATCHES = {1: 96, 64: 4}
 def run(study: Study) -> None:
     victim, rows = study.victim, []
     timed = {size: np.split(study.clean[: count * size], count) for size, count in _BATCHES.items()}
-    bare = {size: bare_calls(victim.model, batches[0]) for size, batches in timed.items()}
-    for size, forms in bare.items():
-        seconds = mean_seconds(forms, timed[size][:32], rounds=2)
-        bare[size] = {"bare": forms[min(seconds, key=seconds.__getitem__)]}
+    bare = {size: fastest_bare(victim.model, batches[:32], rounds=2) for size, batches in timed.items()}
     for fit in fitted(victim, study.detectors):
         (saved,), stages = fit.calibration.detectors, fit.calibration.report["seconds"]
         row = {
@@ -27,7 +24,7 @@ def run(study: Study) -> None:
         guard = victim.guard(fit.calibration)
         for size, batches in timed.items():
             guard.check(iter(batches))  # The first second look at each number of rows is slow.
-            seconds = mean_seconds({"guard": guard.warmup(size).check, **bare[size]}, batches)
+            seconds = mean_seconds({"guard": guard.warmup(size).check, "bare": bare[size]}, batches)
             row |= {f"bare_ms_{size}": 1e3 * seconds["bare"], f"ratio_{size}": seconds["guard"] / seconds["bare"]}
         rows.append(row)
     study.record("costs", rows, "detector")
